@@ -20,11 +20,11 @@ _COMMANDS = {
     "ttft": "give a verdict on two arms of cold times to first token, from files",
     "ledger": "hold a Frontier simulator ledger against a real chunk time",
     "report": "turn results into Markdown or one HTML page, with trends over several runs",
+    "selftest": "plant faults in the embedded engine, and show which gate catches each",
 }
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
+def parse(words: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="kvgate", description="Tools beside the gates, which run under pytest."
     )
@@ -32,11 +32,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
-        if words[:1] == [name]:  # import only the command that runs
+        if name in words[:1]:  # import only the command that runs
             module = importlib.import_module(f"kvgate.commands.{name}")
             module.add_arguments(command)
             command.set_defaults(run=module.run)
-    args = parser.parse_args(words)
+    return parser.parse_args(words)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = parse(sys.argv[1:] if argv is None else argv)
     try:
         return int(args.run(args))
     except KvgateError as error:

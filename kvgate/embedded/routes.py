@@ -104,10 +104,11 @@ class Routes:
         """Yield the job's steps up to its ending. Closing this aborts the job."""
         loop = asyncio.get_running_loop()
         queue: asyncio.Queue[Step | Exception] = asyncio.Queue()
+        steps = self._engine.generate(job)  # lazy: only the worker runs it
 
         def work() -> None:
             try:
-                for step in self._engine.generate(job):
+                for step in steps:
                     loop.call_soon_threadsafe(queue.put_nowait, step)
             except Exception as error:
                 loop.call_soon_threadsafe(queue.put_nowait, error)

@@ -24,6 +24,11 @@ class Engine(ABC):
     open_formats = False
     """Whether any `--kv` value is passed through, as a fork may know it."""
     how_to_install: str
+    ready_route = "/v1/models"
+    """It answers 200 once requests can be measured."""
+    chunk_flags: tuple[str, ...] = ()
+    """In an arm's `args`, these would override its `chunk_size`."""
+    no_prefix_cache_flag: str | None = None
 
     @property
     @abstractmethod

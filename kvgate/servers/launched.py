@@ -27,7 +27,7 @@ from kvgate.servers.source import SourceWitness
 from kvgate.text import is_secret_name, redact, remember_secret
 
 _ENGINE_VARIABLE = re.compile(
-    r"VLLM_|CUDA_|CUBLAS|NCCL_|ROCM_|HIP_|(PY)?TORCH|FLASH|TRITON|OMP_|LD_|PYTHONPATH$"
+    r"VLLM_|SGLANG_|LLAMA_|GGML_|CUDA_|CUBLAS|NCCL_|ROCM_|HIP_|(PY)?TORCH|FLASH|TRITON|OMP_|LD_|PYTHONPATH$"
 )
 
 
@@ -77,7 +77,7 @@ class LaunchedServer(Server):
             raise MeasurementError(f"the server for {arm.key} cannot be started: {error}") from None
         try:
             card = self._wait_until_ready(tick)
-            self.attestation = self._attest(card, model, env)
+            self.attestation = self.attest(card, model, env)
         except BaseException:
             self.stop()
             raise
@@ -123,9 +123,9 @@ class LaunchedServer(Server):
 
     def _is_serving(self) -> bool:
         # vLLM accepts connections while it loads, and leaves them waiting.
-        return self.endpoint.get("/v1/models", timeout=1)[0] == 200
+        return self.endpoint.get(self._engine.ready_route, timeout=1)[0] == 200
 
-    def _attest(self, card: dict[str, object], model: Model, env: dict[str, str]) -> Attestation:
+    def attest(self, card: dict[str, object], model: Model, env: dict[str, str]) -> Attestation:
         self._check_source(ready=True)
         facts = self._engine.facts(self.endpoint, logs.read_log(self.log))
         found = Attestation(engine=self.arm.engine, flags=_storable_flags(self.arm))

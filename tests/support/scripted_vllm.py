@@ -1,4 +1,4 @@
-"""A scripted stand-in for `vllm serve`, for faults and fast tests. A token is a byte.
+"""A scripted stand-in for `vllm serve`, for faults and fast tests.
 
 SCRIPT, a JSON object in the environment, says how it behaves. EVENTS names a file to which it
 appends a line when it starts and for each request.
@@ -7,33 +7,44 @@ appends a line when it starts and for each request.
 import argparse
 import json
 import os
-import random
-import re
 import signal
 import subprocess
 import sys
-import threading
 import time
 import zlib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+from scripted_engine import ScriptedEngine
 from scripted_logprobs import logprobs_reply
 
 CAPACITY = {"auto": 40_000, "bfloat16": 40_000, "fp8": 80_000, "int4_kivi": 140_000}
 
 
-class Scripted(ThreadingHTTPServer):
+class Scripted(ThreadingHTTPServer, ScriptedEngine):
     daemon_threads = True
     request_queue_size = 256
 
     def __init__(self, script, port=0, name="model", model=None, kv="auto", events=None):
         super().__init__(("127.0.0.1", port), Handler)
-        self.script, self.name, self.model, self.kv, self.events = script, name, model, kv, events
-        self.url = f"http://127.0.0.1:{self.server_port}"
-        self.requests, self.active, self.most_active = [], 0, 0
-        self.lock, self.openings, self.unlogged = threading.Lock(), {}, []
-        self.tokens, self.last_code, self.chunk = 0, None, None
+        ScriptedEngine.__init__(self, script)
+        self.name, self.model, self.kv, self.events = name, model, kv, events
+        self.url, self.requests = f"http://127.0.0.1:{self.server_port}", []
+
+    def routes(self):
+        script = self.script
+        kv = script.get("shows_kv", self.kv)
+        capacity = script.get("capacity", CAPACITY.get(kv, 100_000))
+        block = script.get("block", 16)
+        card = {"id": self.name, "root": self.model, "max_model_len": script.get("context")}
+        return {
+            "/health": "",
+            "/version": {"version": script.get("version", "0.0.1")},
+            "/v1/models": {"data": [card | script.get("card", {})]},
+            "/metrics": f'vllm:cache_config_info{{cache_dtype="{kv}",block_size="{block}",'
+            f'enable_prefix_caching="{script.get("caching", True)}",'
+            f'kv_cache_size_tokens="{capacity}"}} 1.0\n',
+        }
 
     def note(self, event, **fields):
         if self.events:
@@ -45,70 +56,6 @@ class Scripted(ThreadingHTTPServer):
         """A client that has its verdict hangs up, at any point of a request."""
         if not isinstance(sys.exception(), ConnectionError | json.JSONDecodeError):
             super().handle_error(request, client_address)
-
-    def cached_tokens(self, prompt, salt=None):
-        block, opening = (
-            self.script.get("block", 16),
-            (salt, *prompt[: self.script.get("block", 16)]),
-        )
-        with self.lock:
-            self.tokens += len(prompt)
-            age = self.tokens - self.openings.get(opening, -1e9)
-            self.openings[opening] = self.tokens
-        hit = age < self.script.get("pool", 1e8) and len(prompt) > block
-        return self.script.get("cached", (len(prompt) - 1) // block * block * hit)
-
-    def log_chunks(self, tokens):
-        """As vLLM on CUDA does, print a step's record only at the next step."""
-        size, times = self.script.get("chunk", 64), self.script.get("chunk_ms")
-        for number, start in enumerate(range(0, tokens, size) if times else ()):
-            elapsed = times[min(number, len(times) - 1)]
-            print(*self.unlogged, sep="", end="", flush=True)
-            self.unlogged = [
-                f"INFO Engine 000: Iteration({number}): 1 context requests, "
-                f"{min(size, tokens - start)} context tokens, 0 generation requests, 0 generation "
-                f"tokens{f', iteration elapsed time: {elapsed} ms' if elapsed else ''}, "
-                "GPU KV cache usage: 1.2%\n"
-            ]
-
-    def loses(self, prompt):
-        luck = random.Random(f"{self.script.get('seed')}{prompt}").random()
-        return luck < self.script.get("loss", 0) or len(prompt) > self.script.get("reach", 1e9)
-
-    def chat(self, messages):
-        """Answer MRCR: the data set's stand-in rows end in their answer."""
-        texts = [message["content"] for message in messages]
-        question = texts[-1 - (messages[-1]["role"] == "assistant")]
-        answer = question.partition("ANSWER ")[2]
-        if asked := re.match(r"Repeat the (\d)\w\w (.*) word for word, with (\w+)", question):
-            like = [texts[n + 1] for n, text in enumerate(texts) if text == f"Write a {asked[2]}."]
-            answer = asked[3] + like[int(asked[1]) - 1]
-            if question != texts[-1]:
-                answer = " " + answer.split(" ", 3)[3]
-        return self.script.get("thinks", "") + ("" if self.loses("".join(texts)) else answer)
-
-    def breaks(self, prompt, cached):
-        """Whether the planted cache fault, if any, spoils this request."""
-        return {
-            "warm": cached,
-            "boundary": len(prompt) % 16 == 0,
-            "burst": cached and self.most_active > 1,
-            "cold": not cached and self.active > 0,
-            "wrap": self.tokens > self.script.get("pool", 1e8),
-            "long": len(prompt) > 2000,
-            "chunk": self.chunk == "64",
-        }.get(self.script.get("breaks"))
-
-    def answer(self, prompt, cached=0):
-        asked = re.search(r"(\w+) =$", prompt)
-        found = asked and re.search(rf"{asked[1]} = (\d+)", prompt)
-        blind = found and found.start() / len(prompt) > self.script.get("blind_beyond", 1)
-        previous, self.last_code = self.last_code, found and found[1]
-        if previous and cached and self.script.get("breaks") == "leak":
-            return f" {previous}"
-        if not found or blind or self.breaks(prompt, cached) or self.loses(prompt):
-            return self.script.get("wrong", " 1")
-        return f" {found[1]}"
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -132,20 +79,8 @@ class Handler(BaseHTTPRequestHandler):
         return refused
 
     def do_GET(self):
-        server, script = self.server, self.server.script
-        kv = script.get("shows_kv", server.kv)
-        capacity = script.get("capacity", CAPACITY.get(kv, 100_000))
-        block = script.get("block", 16)
-        card = {"id": server.name, "root": server.model, "max_model_len": script.get("context")}
-        routes = {
-            "/health": "",
-            "/version": {"version": script.get("version", "0.0.1")},
-            "/v1/models": {"data": [card | script.get("card", {})]},
-            "/metrics": f'vllm:cache_config_info{{cache_dtype="{kv}",block_size="{block}",'
-            f'enable_prefix_caching="{script.get("caching", True)}",'
-            f'kv_cache_size_tokens="{capacity}"}} 1.0\n',
-        }
-        if self.path not in routes or self.path in script.get("hides", []):
+        routes = self.server.routes()
+        if self.path not in routes or self.path in self.server.script.get("hides", []):
             self.send({"error": "Not Found"}, 404)
         elif not self.refuses_key():
             self.send(routes[self.path])
@@ -248,8 +183,10 @@ def main():
     for name in ("command", "model", "--port", "--served-model-name", "--kv-cache-dtype"):
         parser.add_argument(name)
     parser.add_argument("--max-num-batched-tokens")
+    parser.add_argument("--fault")
     args, _ = parser.parse_known_args()
     script = json.loads(os.environ.get("SCRIPT", "{}"))
+    script |= script.get("planted", {}).get(args.fault, {})
     if script.get("imports"):
         import vllm  # noqa: F401
     print(script.get("log", ""), flush=True)

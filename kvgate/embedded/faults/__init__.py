@@ -4,18 +4,41 @@ from __future__ import annotations
 
 import pkgutil
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from kvgate.errors import InputError, suggest
 
 if TYPE_CHECKING:
     from kvgate.embedded.engine import Engine
 
-# Import paths of functions that break an engine in place.
-FAULTS: Mapping[str, str] = {
-    "key-error": "kvgate.embedded.faults.key_error:more_key_error",
-    "slow-10": "kvgate.embedded.faults.slow:slow_10",
-    "slow-40": "kvgate.embedded.faults.slow:slow_40",
+
+class Fault(NamedTuple):
+    planter: str
+    """A function in this package, as `module:name`, that breaks an engine in place."""
+    cell: str | None
+    """The cell that `kvgate selftest` tries first. Without one, it leaves the fault out."""
+    error: str | None = None
+    """If the right verdict is ERROR and not FAIL, words that its cause must hold."""
+
+
+FAULTS: Mapping[str, Fault] = {
+    "long-context": Fault("storage:long_context", "needle-512"),
+    "partial-group": Fault("storage:partial_group", "needle-256"),
+    "decode-flush": Fault("storage:decode_flush", "drift-256"),
+    "key-error": Fault("scaled_error:more_key_error", "drift-256"),
+    "unused-format": Fault("scaled_error:no_error", "drift-256", "the format is not in effect"),
+    "ignored-flag": Fault("serving:ignored_flag", "needle-256", "KV dtype did not take effect"),
+    "chunk-offset": Fault("serving:chunk_offset", "integrity-chunks"),
+    "full-block": Fault("serving:full_block", "integrity-boundaries"),
+    "early-death": Fault("serving:early_death", "integrity-long", "was killed by SIGKILL"),
+    "mixed-batch": Fault("reuse:mixed_batch", "integrity-bursts"),
+    "prefix-collision": Fault("reuse:prefix_collision", "integrity-isolation"),
+    "recycled-blocks": Fault("reuse:recycled_blocks", "integrity-wrap"),
+    "no-hits": Fault("reuse:no_hits", "integrity-warm"),
+    "slow-decode": Fault("slow:slow_decode", "decode-160"),
+    "slow-40": Fault("slow:slow_40", "ttft-128"),
+    # For a GPU's threshold of 5%. It is within a CPU's, where PASS is the right verdict.
+    "slow-10": Fault("slow:slow_10", None),
 }
 
 
@@ -26,4 +49,5 @@ def check_fault(name: str) -> None:
 
 def plant(name: str, engine: Engine) -> None:
     check_fault(name)
-    cast("Callable[[Engine], None]", pkgutil.resolve_name(FAULTS[name]))(engine)
+    planter = pkgutil.resolve_name(f"{__name__}.{FAULTS[name].planter}")
+    cast("Callable[[Engine], None]", planter)(engine)

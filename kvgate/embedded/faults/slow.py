@@ -1,4 +1,4 @@
-"""Every forward pass takes a fixed share longer."""
+"""Forward passes that take a fixed share longer."""
 
 from __future__ import annotations
 
@@ -12,18 +12,19 @@ from transformers import Cache
 from kvgate.embedded.engine import Engine
 
 
-def _slow(engine: Engine, share: float) -> None:
+def _slow(engine: Engine, prefill: float, decode: float) -> None:
     model, forward = engine.model, engine.model.forward
 
     def slowed(tokens: Sequence[int], position: int, cache: Cache) -> Tensor:
         started = time.perf_counter()
         logits = forward(tokens, position, cache)
         model.synchronize()
-        time.sleep(share * (time.perf_counter() - started))
+        time.sleep((prefill if len(tokens) > 1 else decode) * (time.perf_counter() - started))
         return logits
 
     model.forward = slowed  # type: ignore[method-assign]
 
 
-slow_10 = partial(_slow, share=0.10)
-slow_40 = partial(_slow, share=0.40)
+slow_10 = partial(_slow, prefill=0.10, decode=0.10)
+slow_40 = partial(_slow, prefill=0.40, decode=0.40)
+slow_decode = partial(_slow, prefill=0.0, decode=0.60)

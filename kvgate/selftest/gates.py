@@ -1,0 +1,97 @@
+"""Run the shipped gates under pytest, as a user would, on a server that may have a fault."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+from kvgate import files
+from kvgate.errors import MeasurementError
+from kvgate.results import CellResult, read_results
+from kvgate.selection import Flags, Selection
+from kvgate.selftest.lanes import Lanes
+from kvgate.stats.verdict import Verdict
+from kvgate.suite import shipped_gates
+from kvgate.workloads import WORKLOADS
+
+PROFILE = Path(__file__).with_name("profile.toml")
+ARM = "int4_kivi"
+
+
+class Gates:
+    def __init__(self, folder: Path, lanes: Lanes) -> None:
+        self._folder, self._lanes = folder.absolute(), lanes
+        self._recording, self._has_baseline = threading.Lock(), False
+        selection = Selection(Flags(profile=str(PROFILE)), folder, folder)
+        specs = (spec for workload in WORKLOADS.values() for spec in selection.cells(workload))
+        self.cells = {spec.workload.name: spec.workload for spec in specs}
+
+    def write_profile(self, fault: str | None) -> None:
+        """The arm gets the fault as a flag of its server. Nothing else in the profile differs."""
+        lines = [
+            "version = 1",
+            'name = "selftest"',
+            f"extends = {json.dumps(str(PROFILE), ensure_ascii=False)}",
+            f'server.env.OMP_NUM_THREADS = "{self._lanes.threads}"',
+            *([f'arms.{ARM}.args = ["--fault", "{fault}"]'] if fault else []),
+        ]
+        files.write_atomically(self.profile(fault), "\n".join(lines) + "\n")
+
+    def profile(self, fault: str | None) -> Path:
+        return self._folder / (fault or "control") / "kvgate.toml"
+
+    def run(self, fault: str | None, cells: Sequence[str]) -> list[CellResult]:
+        """Run accuracy cells, or else timing cells, in one pytest."""
+        workloads = [self.cells[cell] for cell in cells]
+        if any(workload.gate == "drift" for workload in workloads):
+            self._record_baseline()
+        is_timing = workloads[0].is_timing
+        flags = ["-k", " or ".join(map(_keywords, cells)), *["--kv-ref=main"] * is_timing]
+        name = cells[0] if len(cells) == 1 else "perf" if is_timing else "quality"
+        results = self._pytest(fault, name, flags)
+        if sorted(result.cell for result in results) != sorted(cells):
+            raise MeasurementError(f"pytest ran other cells than {', '.join(cells)}.")
+        return results
+
+    def _record_baseline(self) -> None:
+        """Drift sees a small fault only against the healthy arm's own baseline."""
+        with self._recording:
+            if self._has_baseline:
+                return
+            (cell,) = self._pytest(None, "baseline", ["-m", "drift", "--kv-update-baselines"])
+            if cell.verdict is not Verdict.PASS:
+                raise MeasurementError(
+                    f"the healthy arm's {cell.cell} is {cell.verdict.name}, so it has no baseline. "
+                    f"Read {self.profile(None).with_name('baseline') / 'pytest.log'}."
+                )
+            self._has_baseline = True
+
+    def _pytest(self, fault: str | None, name: str, flags: list[str]) -> list[CellResult]:
+        report = self.profile(fault).with_name(name)
+        results, log = report / "results.json", report / "pytest.log"
+        files.write_atomically(log, "")
+        results.unlink(missing_ok=True)
+        command = [
+            *(sys.executable, "-P", "-m", "pytest", *map(str, shipped_gates()), *flags),
+            # Nothing of the repository that it is run in may change what is measured.
+            *("-c", os.devnull, "--noconftest", "-p", "no:cacheprovider", "--color=no"),
+            f"--rootdir={self._folder}",
+            f"--kv-profile={self.profile(fault)}",
+            f"--kv-baselines={self._folder / 'baselines'}",
+            f"--kv-report={report}",
+        ]
+        env = {key: value for key, value in os.environ.items() if not key.startswith("PYTEST_")}
+        code = self._lanes.call(command, env, log)
+        run = read_results(results) if code in (0, 1) and results.exists() else None
+        if run is None or run.error or not run.cells:
+            raise MeasurementError(f"pytest did not run the gates to their end. Read {log}.")
+        return run.cells
+
+
+def _keywords(cell: str) -> str:
+    gate, _, label = cell.partition("-")
+    return f"test_{gate}[{ARM}-{label}]"

@@ -1,0 +1,110 @@
+"""Which cells caught a fault, and whether the healthy control passed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from kvgate.embedded.faults import FAULTS
+from kvgate.results import CellResult
+from kvgate.selftest import usual
+from kvgate.selftest.gates import ARM, Gates
+from kvgate.selftest.lanes import Job, Lanes
+from kvgate.stats.verdict import Verdict
+
+_REFERENCE = "auto"
+
+
+@dataclass(frozen=True)
+class Trial:
+    fault: str | None
+    """None for the healthy control."""
+    cells: list[CellResult]
+    needles: int
+    """How many the usual practice found."""
+
+    @property
+    def catches(self) -> list[CellResult]:
+        """The quickest first."""
+        caught = [cell for cell in self.cells if self.fault and catches(cell, self.fault)]
+        return sorted(caught, key=lambda cell: cell.seconds)
+
+    @property
+    def is_right(self) -> bool:
+        if self.fault:
+            return bool(self.catches)
+        return bool(self.cells) and all(cell.verdict is Verdict.PASS for cell in self.cells)
+
+
+@dataclass(frozen=True)
+class Findings:
+    faults: list[Trial]
+    control: Trial
+    reference_needles: int
+
+    @property
+    def passed(self) -> bool:
+        return all(trial.is_right for trial in [*self.faults, self.control])
+
+    def is_usually_green(self, trial: Trial) -> bool:
+        return usual.is_green(trial.needles, self.reference_needles)
+
+
+def catches(cell: CellResult, fault: str) -> bool:
+    """INCONCLUSIVE is red too, but proves nothing. An ERROR must have the fault as its cause."""
+    cause = FAULTS[fault].error
+    if cell.verdict is Verdict.ERROR:
+        return cause is not None and cause in (cell.error or "")
+    return cell.verdict is Verdict.FAIL
+
+
+def testable() -> list[str]:
+    return [name for name, fault in FAULTS.items() if fault.cell]
+
+
+class Selftest:
+    def __init__(self, folder: Path, progress: Callable[[str], None]) -> None:
+        self._progress, self._lanes = progress, Lanes()
+        self._gates = Gates(folder, self._lanes)
+        self._results: dict[str | None, dict[str, CellResult]] = {}
+        self._needles: dict[tuple[str | None, str], int] = {}
+
+    def run(self, names: Sequence[str], *, every_cell: bool) -> Findings:
+        everything = list(self._gates.cells)
+        for fault in (None, *names):
+            self._gates.write_profile(fault)
+            self._results[fault] = {}
+        aimed = {name: everything if every_cell else [str(FAULTS[name].cell)] for name in names}
+        sides = [(None, _REFERENCE), (None, ARM), *((name, ARM) for name in names)]
+        self._measure(aimed, [partial(self._usual, *side) for side in sides])
+        self._measure({name: everything for name in names if not self._trial(name).catches})
+        faults = [self._trial(name) for name in names]
+        return Findings(faults, self._trial(None), self._needles[None, _REFERENCE])
+
+    def _measure(self, plan: Mapping[str, Sequence[str]], needles: Sequence[Job] = ()) -> None:
+        # A catch means something only if the same cell is green without the fault.
+        control = [cell for cell in self._gates.cells if any(cell in own for own in plan.values())]
+        jobs: dict[bool, list[Job]] = {False: [], True: []}
+        for fault, cells in [(None, control), *plan.items()]:
+            new = [cell for cell in cells if cell not in self._results[fault]]
+            for is_timing, queue in jobs.items():
+                if chosen := [c for c in new if self._gates.cells[c].is_timing == is_timing]:
+                    queue.append(partial(self._gate, fault, chosen))
+        # The reference's needles go first, since they show soonest if no server can start.
+        self._lanes.run([*needles[:1], *jobs[False], *needles[1:]])
+        self._lanes.run(jobs[True], alone=True)
+
+    def _gate(self, fault: str | None, cells: Sequence[str]) -> None:
+        for result in self._gates.run(fault, cells):
+            self._results[fault][result.cell] = result
+            self._progress(f"{fault or 'control'}: {result.cell} is {result.verdict.name}")
+
+    def _usual(self, fault: str | None, arm: str) -> None:
+        found = usual.needles_found(self._gates.profile(fault), arm, self._lanes.check)
+        self._needles[fault, arm] = found
+        self._progress(f"{fault or 'control'}: {arm} finds {found} of {usual.NEEDLES} needles")
+
+    def _trial(self, fault: str | None) -> Trial:
+        return Trial(fault, list(self._results[fault].values()), self._needles[fault, ARM])

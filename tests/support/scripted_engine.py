@@ -1,0 +1,76 @@
+"""What the scripted server caches, logs and answers, apart from HTTP. A token is a byte."""
+
+import random
+import re
+import threading
+
+
+class ScriptedEngine:
+    def __init__(self, script):
+        self.script, self.active, self.most_active = script, 0, 0
+        self.lock, self.openings, self.unlogged = threading.Lock(), {}, []
+        self.tokens, self.last_code, self.chunk = 0, None, None
+
+    def cached_tokens(self, prompt, salt=None):
+        block, opening = (
+            self.script.get("block", 16),
+            (salt, *prompt[: self.script.get("block", 16)]),
+        )
+        with self.lock:
+            self.tokens += len(prompt)
+            age = self.tokens - self.openings.get(opening, -1e9)
+            self.openings[opening] = self.tokens
+        hit = age < self.script.get("pool", 1e8) and len(prompt) > block
+        return self.script.get("cached", (len(prompt) - 1) // block * block * hit)
+
+    def log_chunks(self, tokens):
+        """As vLLM on CUDA does, print a step's record only at the next step."""
+        size, times = self.script.get("chunk", 64), self.script.get("chunk_ms")
+        for number, start in enumerate(range(0, tokens, size) if times else ()):
+            elapsed = times[min(number, len(times) - 1)]
+            print(*self.unlogged, sep="", end="", flush=True)
+            self.unlogged = [
+                f"INFO Engine 000: Iteration({number}): 1 context requests, "
+                f"{min(size, tokens - start)} context tokens, 0 generation requests, 0 generation "
+                f"tokens{f', iteration elapsed time: {elapsed} ms' if elapsed else ''}, "
+                "GPU KV cache usage: 1.2%\n"
+            ]
+
+    def loses(self, prompt):
+        luck = random.Random(f"{self.script.get('seed')}{prompt}").random()
+        return luck < self.script.get("loss", 0) or len(prompt) > self.script.get("reach", 1e9)
+
+    def chat(self, messages):
+        """Answer MRCR: the data set's stand-in rows end in their answer."""
+        texts = [message["content"] for message in messages]
+        question = texts[-1 - (messages[-1]["role"] == "assistant")]
+        answer = question.partition("ANSWER ")[2]
+        if asked := re.match(r"Repeat the (\d)\w\w (.*) word for word, with (\w+)", question):
+            like = [texts[n + 1] for n, text in enumerate(texts) if text == f"Write a {asked[2]}."]
+            answer = asked[3] + like[int(asked[1]) - 1]
+            if question != texts[-1]:
+                answer = " " + answer.split(" ", 3)[3]
+        return self.script.get("thinks", "") + ("" if self.loses("".join(texts)) else answer)
+
+    def breaks(self, prompt, cached):
+        """Whether the planted cache fault, if any, spoils this request."""
+        return {
+            "warm": cached,
+            "boundary": len(prompt) % 16 == 0,
+            "burst": cached and self.most_active > 1,
+            "cold": not cached and self.active > 0,
+            "wrap": self.tokens > self.script.get("pool", 1e8),
+            "long": len(prompt) > 2000,
+            "chunk": self.chunk == "64",
+        }.get(self.script.get("breaks"))
+
+    def answer(self, prompt, cached=0):
+        asked = re.search(r"(\w+) =$", prompt)
+        found = asked and re.search(rf"{asked[1]} = (\d+)", prompt)
+        blind = found and found.start() / len(prompt) > self.script.get("blind_beyond", 1)
+        previous, self.last_code = self.last_code, found and found[1]
+        if previous and cached and self.script.get("breaks") == "leak":
+            return f" {previous}"
+        if not found or blind or self.breaks(prompt, cached) or self.loses(prompt):
+            return self.script.get("wrong", " 1")
+        return f" {found[1]}"
