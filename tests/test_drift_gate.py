@@ -57,6 +57,12 @@ def test_each_method_finds_the_same_drift_and_is_named(drift, forces, method):
     assert figures(run)["noise floor (auto against itself)"] == 0
 
 
+def test_logprobs_in_the_chat_shape_give_the_same_drift(drift):
+    shaped = {"forces": None, "chat_shaped": True}
+    run = drift(reference=shaped, drift=0.1, **shaped)
+    assert figures(run)["mean KL"] == pytest.approx(figures(drift(drift=0.1))["mean KL"])
+
+
 def test_drift_beyond_the_budget_fails_and_shows_where(drift):
     run = drift(drift=0.7, drift_from=5)
     assert (run.verdicts, list(run.checks)) == (["fail"], ["effect"])

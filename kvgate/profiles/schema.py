@@ -11,7 +11,7 @@ from pydantic import Field, field_validator
 from kvgate.schema import Count, Name, Seconds, Table, Tokens
 
 PROFILE_VERSION = 1
-_SECRET_FLAGS = ("--api-key", "--hf-token")
+_SECRET_FLAGS = ("--api-key", "--admin-api-key", "--hf-token")
 _OWNED_FLAGS = {
     "--host": "servers bind to loopback",
     "--port": "kvgate picks a free port",

@@ -3,6 +3,12 @@
 from kvgate.servers.embedded import Embedded
 from kvgate.servers.engine import Engine
 from kvgate.servers.llamacpp import LlamaCpp
+from kvgate.servers.sglang import Sglang
 from kvgate.servers.vllm import Vllm
 
-ENGINES: dict[str, Engine] = {"embedded": Embedded(), "llamacpp": LlamaCpp(), "vllm": Vllm()}
+ENGINES: dict[str, Engine] = {
+    "embedded": Embedded(),
+    "llamacpp": LlamaCpp(),
+    "sglang": Sglang(),
+    "vllm": Vllm(),
+}

@@ -42,6 +42,8 @@ class Vllm(Engine):
         "Install vLLM (`pip install vllm`), or set `executable` in the profile's [server] table "
         "to the `vllm` command of another environment. Without a GPU, use --kv-profile=cpu."
     )
+    chunk_flags = ("--max-num-batched-tokens",)
+    no_prefix_cache_flag = "--no-enable-prefix-caching"
 
     @property
     def formats(self) -> Collection[str]:

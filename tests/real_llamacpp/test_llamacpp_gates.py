@@ -18,14 +18,17 @@ def test_real_llamacpp(project, smol, monkeypatch):
         "extends": "llamacpp",
         "server": {"executable": program},
         "needle": {"lengths": [300], "margin": 0.4, "items": 16},
+        "drift": {"lengths": [64], "positions": 8, "items": 6, "noise_documents": 1},
         "ttft": {"lengths": [64], "items": 8, "warmups": 1},
     }
     (project.path / "kvgate.toml").write_text(tomli_w.dumps(profile))
     run = project.run()
 
     cells = {(cell["arm"], cell["gate"]): cell for cell in run.cells}
-    assert (len(cells), "error" in run.verdicts) == (4, False), run.text
+    assert (len(cells), "error" in run.verdicts) == (6, False), run.text
     assert cells["q8_0", "needle"]["verdict"] == "pass"
+    kl = {arm: cells[arm, "drift"]["checks"][0]["difference"] for arm in ("q8_0", "q4_0")}
+    assert 0 < kl["q8_0"] < kl["q4_0"]
     servers = cells["q4_0", "needle"]["servers"]
     assert [servers[name]["kv_dtype"] for name in ("f16", "q4_0")] == ["f16", "q4_0"]
     ratio = servers["f16"]["bytes_per_token"] / servers["q4_0"]["bytes_per_token"]

@@ -41,6 +41,9 @@ def logprobs_reply(server, body):
         "tokens": [f"token_id:{token}" for token in text],
         "top_logprobs": [{f"token_id:{k}": p for k, p in row.items()} for row in rows],
     }
+    if script.get("chat_shaped"):
+        tops = [[{"id": k, "token": "x", "logprob": p} for k, p in row.items()] for row in rows]
+        logprobs = {"content": [{"top_logprobs": top} for top in tops]}
     cached = {"cached_tokens": server.cached_tokens(prompt, body.get("cache_salt"))}
     usage = {"prompt_tokens": len(prompt), "prompt_tokens_details": cached}
     choice = {"text": "x", "finish_reason": "length", "logprobs": logprobs}

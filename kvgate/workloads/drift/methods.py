@@ -93,8 +93,13 @@ def _asking(top: int) -> dict[str, Any]:
 
 def _tops(client: Client, reply: Reply, count: int) -> Tops:
     try:
-        rows = reply.choice["logprobs"]["top_logprobs"]
-        rows = [{t.removeprefix("token_id:"): p for t, p in row.items()} for row in rows]
+        logprobs = reply.choice["logprobs"]
+        if "content" in logprobs:  # llama.cpp gives a completion's in the chat shape
+            steps = logprobs["content"]
+            rows = [{str(t["id"]): t["logprob"] for t in s["top_logprobs"]} for s in steps]
+        else:
+            steps = logprobs["top_logprobs"]
+            rows = [{t.removeprefix("token_id:"): p for t, p in row.items()} for row in steps]
     except (LookupError, TypeError, AttributeError):
         raise client.invalid("sent no top_logprobs") from None
     return _checked(client, rows, count)

@@ -12,6 +12,7 @@ from kvgate.checks.integrity import AnyRightJudge, IntegrityJudge
 from kvgate.client import together
 from kvgate.observations import Item, Observation
 from kvgate.results import CellResult, Row
+from kvgate.servers import ENGINES
 from kvgate.workloads.integrity.base import REPLY_TOKENS, Answer, Probe
 
 if TYPE_CHECKING:
@@ -25,14 +26,13 @@ _LONG_TRIES, _WRAP_SHARE, _WRAP_BUDGETS = 3, 1.1, 4
 
 def _hit(client: Client, warm: Answer) -> dict[str, float]:
     if client.attestation.prefix_caching is False:
-        if (
-            client.attestation.engine == "embedded"
-            or "--no-enable-prefix-caching" in client.arm.args
-        ):
+        flag = ENGINES[client.arm.engine].no_prefix_cache_flag
+        if client.attestation.engine == "embedded" or flag in client.arm.args:
             return {}
+        meant = f"put {flag} in its args, or " if flag else ""
         raise client.invalid(
-            "has prefix caching off, so no request can be warm. If that is meant, put "
-            "--no-enable-prefix-caching in its args, or leave this probe out"
+            f"has prefix caching off, so no request can be warm. If that is meant, {meant}"
+            "leave this probe out"
         )
     if warm.cached_tokens is None:
         raise client.invalid(
@@ -207,7 +207,7 @@ class Chunks(Probe):
 
     async def warm_up(self, client: Client) -> None:
         flags = {word.partition("=")[0].replace("_", "-") for word in client.arm.args}
-        if clash := flags & {"--max-num-batched-tokens", "--chunk"}:
+        if clash := flags.intersection(ENGINES[client.arm.engine].chunk_flags):
             raise client.invalid(f"has {clash.pop()} in its args. Use chunk_size, which can vary")
 
     def check_reference(self, seen: Sequence[Observation], alpha: float | None) -> None:
