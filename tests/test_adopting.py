@@ -4,6 +4,8 @@ import pytest
 from project import SCRIPTED
 
 from kvgate.cli import main
+from kvgate.profiles.finding import BUILT_IN
+from kvgate.profiles.loading import load_profile
 
 
 @pytest.fixture
@@ -52,3 +54,14 @@ def test_doctor_says_how_to_mend_each_problem(project, kvgate, monkeypatch):
     assert code == 2
     for fix in ("Correct `executable`", "nvidia-smi", "--update-baselines", "mrcr.data must be"):
         assert fix in text
+
+
+def test_the_nightly_profile_follows_the_repositorys_own(pytester, kvgate):
+    kvgate("init", "--profile", "gpu", "--workflows")
+    built_in = load_profile(BUILT_IN / "nightly.toml").model_dump(exclude={"where", "select"})
+    nightly = pytester.path / "kvgate-nightly.toml"
+    assert load_profile(nightly).model_dump(exclude={"where", "select"}) == built_in
+    with (pytester.path / "kvgate.toml").open("a") as file:
+        file.write('select = ["mine"]\n[arms.mine]\nexecutable = "fork"\n')
+    assert load_profile(nightly).select == ["mine"]
+    assert load_profile(nightly).arms["mine"].executable == ["fork"]

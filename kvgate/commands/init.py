@@ -24,7 +24,16 @@ name = "{name}"
 # executable = "$VLLM_FORK/.venv/bin/vllm"
 # source = "$VLLM_FORK"
 """
-_NIGHTLY = 'version = 1\nextends = "nightly"\nname = "nightly"\n'
+_NIGHTLY = """\
+# The model, arms and gates of kvgate.toml, at the full budget, against a reference measured now.
+version = 1
+extends = "./kvgate.toml"
+name = "nightly"
+full_budget = true
+measure_reference = true
+require_baselines = true
+timing_starts = 4
+"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
     for folder in shipped_gates():
         contents |= {f"{folder.name}/{f.name}": f.read_text() for f in sorted(folder.glob("*.py"))}
     if args.workflows:
-        contents["kvgate-nightly.toml"] = _NIGHTLY
+        contents["kvgate-nightly.toml"] = _NIGHTLY + _nightly_tables() * (name == "gpu")
         contents |= {f".github/workflows/{f.name}": f.read_text() for f in shipped_workflows()}
     for path, text in contents.items():
         print(f"{_create(root / path, text)} {path}")
@@ -55,8 +64,13 @@ def run(args: argparse.Namespace) -> int:
     command = "pytest tests_quality -m needle" + f" --kv={arms}" * bool(arms)
     change = "" if root.resolve() == Path.cwd() else f"cd {shlex.quote(str(root))} && "
     print(f"\nRun the merge gate with:\n  {one_line(change + command)}")
-    print("Then add --update-baselines once, and commit baselines/.")
+    print("Then add --update-baselines once, commit baselines/, and have git ignore .kvgate/.")
     return 0
+
+
+def _nightly_tables() -> str:
+    """Return what the built-in `nightly` adds to the tables of `gpu`."""
+    return "".join((finding.BUILT_IN / "nightly.toml").read_text().partition("\n[")[1:])
 
 
 def _create(path: Path, text: str) -> str:

@@ -9,7 +9,7 @@ on:
         type: choice
         options: [kvgate.toml, kvgate-nightly.toml]
       gates:
-        description: A pytest mark expression
+        description: A pytest mark expression. The nightly run needs "quality or perf"
         default: needle
 
 permissions:
@@ -23,6 +23,7 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
+      # Build your engine here.
       - env:
           PROFILE: ${{ inputs.profile }}
           GATES: ${{ inputs.gates }}

@@ -22,11 +22,17 @@ concurrency:
 
 jobs:
   gate:
-    # Not skipped for a fork, since a skipped check counts as passed.
-    runs-on: ${{ github.event.pull_request.head.repo.fork && 'ubuntu-latest' || 'self-hosted' }}
+    # Not skipped for a fork, since a skipped check counts as passed. The names are compared
+    # because `head.repo.fork` is true of this repository's own branches if it is itself a fork.
+    runs-on: >-
+      ${{ github.event_name == 'pull_request'
+      && github.event.pull_request.head.repo.full_name != github.repository
+      && 'ubuntu-latest' || 'self-hosted' }}
     timeout-minutes: 120
     steps:
-      - if: github.event.pull_request.head.repo.fork
+      - if: >-
+          github.event_name == 'pull_request'
+          && github.event.pull_request.head.repo.full_name != github.repository
         run: |
           echo "A maintainer must run this workflow by hand on the reviewed commit."
           exit 1
@@ -39,6 +45,7 @@ jobs:
         with:
           ref: ${{ inputs.commit }}
           persist-credentials: false
+      # Build your engine here.
       - run: pytest tests_quality -m needle --kv-profile=kvgate.toml --kv-report=kvgate-report
       - if: always() && hashFiles('kvgate-report/results.json')
         run: kvgate report kvgate-report >> "$GITHUB_STEP_SUMMARY" || true

@@ -19,13 +19,32 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
+      - uses: actions/cache/restore@v4
+        with:
+          path: kvgate-nights
+          key: kvgate-nights-${{ github.run_id }}-${{ github.run_attempt }}
+          restore-keys: kvgate-nights-
+      # Build your engine here.
       - run: >-
           pytest tests_quality tests_perf --kv-profile=kvgate-nightly.toml
           --kv-report=kvgate-report
-      - if: always()
+      - if: always() && hashFiles('kvgate-report/results.json')
+        name: Report, with the trends of the last 30 nights
         run: |
-          kvgate report kvgate-report >> "$GITHUB_STEP_SUMMARY" || true
-          kvgate report kvgate-report --html kvgate-report/report.html || true
+          mkdir -p kvgate-nights
+          cp kvgate-report/results.json "kvgate-nights/$(date -u +%Y%m%d-%H%M%S.%N).json"
+          printf '%s\n' kvgate-nights/*.json | sort -r | tail -n +31 | xargs -r rm
+          report() {
+            kvgate report "$@" --markdown kvgate-report/summary.md --html kvgate-report/report.html
+          }
+          # A red run exits non-zero too. An earlier night that cannot be read must not cost this one.
+          report kvgate-nights/*.json || [ -f kvgate-report/summary.md ] || report kvgate-report || true
+          cat kvgate-report/summary.md >> "$GITHUB_STEP_SUMMARY"
+      - if: always() && hashFiles('kvgate-nights/*')
+        uses: actions/cache/save@v4
+        with:
+          path: kvgate-nights
+          key: kvgate-nights-${{ github.run_id }}-${{ github.run_attempt }}
       - if: always()
         uses: actions/upload-artifact@v4
         with:
