@@ -19,6 +19,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The real model's tests are the longest, and must not be left running alone at the end."""
+    items.sort(key=lambda item: item.path.name != "test_real_embedded.py")
+
+
 class BesideBaselines(AmberSnapshotExtension):
     @classmethod
     def dirname(cls, *, test_location):

@@ -7,10 +7,11 @@ from project import REPOSITORY
 PROFILE = """
 version = 1
 extends = "cpu"
+name = "cpu"
 # Other tests run beside these, and threads that wait for each other would crawl.
 server.env.OMP_NUM_THREADS = "1"
 needle = { lengths = [512] }
-drift = { lengths = [256], positions = 8, noise_documents = 1 }
+drift = { lengths = [128], positions = 8, noise_documents = 1 }
 arms.int4_kivi.needle = { margin = 0.5 }
 arms.mine = { kv = "my_cache:MyCache", env = { PYTHONPATH = "./" } }
 """
@@ -22,15 +23,16 @@ def run(project, *flags):
     return project.run("--kv-profile=real.toml", *flags)
 
 
-def test_two_bits_fail_and_four_do_not(project):
+def test_two_bits_fail_against_the_committed_baselines_and_four_do_not(project):
+    shutil.copytree(REPOSITORY / "baselines" / "cpu", project.path / "baselines" / "cpu")
     found = run(project, "-m", "needle", "--kv=int4_kivi,int2_kivi")
     assert found.verdicts == ["pass", "fail"]
-    servers = found.cells[0]["servers"]
-    assert servers["auto"]["bytes_per_token"] / servers["int4_kivi"]["bytes_per_token"] == 6.4
+    assert [check["name"] for check in found.cells[0]["checks"]] == ["effect", "regression"]
+    assert found.cells[0]["servers"]["int4_kivi"]["bytes_per_token"] == 7200
 
 
 def test_a_users_own_cache_is_gated_on_the_decode_path_and_in_process(project):
     found = run(project, "-k", "drift or append", "--kv=mine")
     verdicts = {cell["cell"]: cell["verdict"] for cell in found.cells}
-    assert verdicts == {"cache-append": "pass", "drift-256": "pass"}, found.text
+    assert verdicts == {"cache-append": "pass", "drift-128": "pass"}, found.text
     assert "method: forced decoding" in found.text

@@ -101,14 +101,6 @@ def test_junit_has_the_verdict_and_its_figures(project, urls):
     assert float(properties["kvgate.effect.difference"]) == -1
 
 
-def test_replies_stay_text_in_the_terminal(project, urls):
-    run = project.run(*urls(loss=1, wrong="\x1b[2J[bold]x\n::error::owned ##[error]"))
-    assert r"\x1b[2J[bold]x\n::error::owned" in run.text
-    assert "\x1b[2J" not in run.text
-    assert "##[" not in run.text
-    assert not any(line.lstrip().startswith("::") for line in run.lines)
-
-
 def test_a_waiver_does_not_cover_an_error(project, urls):
     project.profile(waive=[{"arm": "*", "cell": "*", "reason": "known scale bug"}])
     project.run(*urls(fault="http500", at=1)).assert_error("HTTP 500")

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tomli_w
 import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -86,6 +87,20 @@ def test_the_identities_hold_for_other_caches(folder, options):
     results = {step: study.run(step) for step in STEPS}
     assert [problem for result in results.values() for problem in result.problems] == []
     assert "plain cache" in results["evict"].notes[-1]
+
+
+def test_a_broken_identity_is_a_red_gate(project, folder, monkeypatch):
+    def reading(backend, model, device, **options):
+        return tiny_study(backend, model, **options)
+
+    monkeypatch.setattr("kvgate.workloads.identities.open_study", reading)
+    arm = {"kv": "faulty_caches:ScaledByChunk", "env": {"PYTHONPATH": str(Path(__file__).parent)}}
+    server = {"engine": "embedded"}
+    profile = {"version": 1, "model": folder, "server": server, "arms": {"mine": arm}}
+    (project.path / "kvgate.toml").write_text(tomli_w.dumps(profile | {"cache": {"device": "cpu"}}))
+    run = project.run("-k", "append", "--kv=auto,mine")
+    assert (run.code, run.verdicts) == (1, ["pass", "fail"]), run.text
+    assert "FAIL: cache-append on mine" in run.text
 
 
 def noisy(feed, subject):
