@@ -9,11 +9,11 @@ have come, which proves that so many are in flight. Each item is put to both arm
 import asyncio
 import json
 import re
-import resource
 import socket
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from aiohttp import web
@@ -53,13 +53,14 @@ def measure(url, profile):
         f"needle = {{ lengths = [{TOKENS}], margin = 0.05, items = {ITEMS} }}"
     )
     sides = f"--kv-url={url}", f"--kv-ref-url={url}"
+    used = -time.process_time()
     (cell,), seconds = gate(
         "-m", "needle", "--kv=auto", f"--kv-profile={profile}", *sides, quiet=True
     )
+    used += time.process_time()
     assert (cell["verdict"], cell["items"]) == ("pass", ITEMS), cell["error"]
-    used = resource.getrusage(resource.RUSAGE_CHILDREN)
-    print(f"{ITEMS} items, start-up included. For each item:")
-    print(f"  {1000 * (used.ru_utime + used.ru_stime) / ITEMS:.1f} ms of pytest's CPU time")
+    print(f"{ITEMS} items, collection included. For each item:")
+    print(f"  {1000 * used / ITEMS:.1f} ms of pytest's CPU time")
     print(f"  {1000 * seconds / ITEMS:.1f} ms on the clock, the server's share included")
 
 

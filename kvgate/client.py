@@ -60,6 +60,8 @@ class Client:
                 # before uvicorn's 5 s, since reusing one as it closes would fail a request.
                 limits=httpx2.Limits(max_connections=None, keepalive_expiry=2),
                 trust_env=not endpoint.is_loopback,
+                # Loading certificates is slow, and plain HTTP on loopback meets none.
+                verify=not (endpoint.is_loopback and endpoint.url.startswith("http:")),
                 event_hooks={"request": [wire_clock.watch]},
             ),
         )
