@@ -6,13 +6,16 @@ BIN := .venv/bin
 # The tests start Python many times, and each would compile the same modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: gate test test-vllm test-llamacpp test-install lint lint-workflows types
+.PHONY: gate test test-embedded test-vllm test-llamacpp test-install lint lint-workflows types
 
 gate: .venv/installed
 	$(BIN)/pytest -m needle --kv=$(KV) --kv-profile=$(PROFILE) $(ARGS)
 
 test: .venv/installed-dev
-	$(BIN)/pytest tests -m "not (vllm or llamacpp or install)" -n 3 --dist worksteal $(ARGS)
+	$(BIN)/pytest tests -m "not (embedded or vllm or llamacpp or install)" -n 3 --dist worksteal $(ARGS)
+
+test-embedded: .venv/installed-dev
+	$(BIN)/pytest tests/test_real_embedded.py -m embedded $(ARGS)
 
 test-vllm: .venv/installed-dev .venv-vllm/installed
 	KVGATE_TEST_VLLM="$(CURDIR)/.venv-vllm/bin/vllm" $(BIN)/pytest tests/real_vllm $(ARGS)

@@ -20,7 +20,7 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
-    """The real model's tests are the longest, and must not be left running alone at the end."""
+    """The real model's tests take longest, and must not be left running alone at the end."""
     items.sort(key=lambda item: item.path.name != "test_real_embedded.py")
 
 

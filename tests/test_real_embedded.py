@@ -2,14 +2,13 @@
 
 import shutil
 
+import pytest
 from project import REPOSITORY
 
 PROFILE = """
 version = 1
 extends = "cpu"
 name = "cpu"
-# Other tests run beside these, and threads that wait for each other would crawl.
-server.env.OMP_NUM_THREADS = "1"
 needle = { lengths = [512] }
 drift = { lengths = [128], positions = 8, noise_documents = 1 }
 arms.int4_kivi.needle = { margin = 0.5 }
@@ -23,6 +22,7 @@ def run(project, *flags):
     return project.run("--kv-profile=real.toml", *flags)
 
 
+@pytest.mark.embedded
 def test_two_bits_fail_against_the_committed_baselines_and_four_do_not(project):
     shutil.copytree(REPOSITORY / "baselines" / "cpu", project.path / "baselines" / "cpu")
     found = run(project, "-m", "needle", "--kv=int4_kivi,int2_kivi")
@@ -31,7 +31,9 @@ def test_two_bits_fail_against_the_committed_baselines_and_four_do_not(project):
     assert found.cells[0]["servers"]["int4_kivi"]["bytes_per_token"] == 7200
 
 
-def test_a_users_own_cache_is_gated_on_the_decode_path_and_in_process(project):
+def test_a_users_own_cache_is_gated_on_the_decode_path_and_in_process(project, monkeypatch):
+    # Other tests run beside this one, and threads that wait for each other would crawl.
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     found = run(project, "-k", "drift or append", "--kv=mine")
     verdicts = {cell["cell"]: cell["verdict"] for cell in found.cells}
     assert verdicts == {"cache-append": "pass", "drift-128": "pass"}, found.text

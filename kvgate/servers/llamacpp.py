@@ -66,5 +66,6 @@ class LlamaCpp(Engine):
             mib, cells, streams, keys, values = caches[-1]
             facts["kv_dtype"] = keys if keys == values else f"{keys} keys, {values} values"
             facts["bytes_per_token"] = round(float(mib) * MIB / (int(cells) * int(streams)))
+            facts["block_size"] = 1  # it reuses a prompt's opening token by token
             facts["backend"] = "+".join(dict.fromkeys(_DEVICE_LINE.findall(log)))
         return facts

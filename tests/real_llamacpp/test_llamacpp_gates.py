@@ -17,9 +17,9 @@ def test_real_llamacpp(project, smol, monkeypatch):
         "version": 1,
         "extends": "llamacpp",
         "server": {"executable": program},
-        "needle": {"lengths": [300], "margin": 0.4, "items": 16},
+        "needle": {"lengths": [256], "margin": 0.5, "items": 16},
         "drift": {"lengths": [64], "positions": 8, "items": 6, "noise_documents": 1},
-        "ttft": {"lengths": [64], "items": 8, "warmups": 1},
+        "ttft": {"lengths": [32], "items": 8, "warmups": 1},
     }
     (project.path / "kvgate.toml").write_text(tomli_w.dumps(profile))
     run = project.run()

@@ -46,9 +46,10 @@ def test_real_vllm(real_vllm):
     assert "fp8_e5m2" in cells["int4_kivi", "needle-384"]["error"]
 
 
-def test_integrity(real_vllm):
+@pytest.mark.parametrize("arm", ["auto", "fp8"])
+def test_integrity(real_vllm, arm):
     small_pool = {"args": ["--enforce-eager", "--num-gpu-blocks-override", "48"]}
     table = {"margin": 0.5, "floor": 0.3, "items": 15, "round": 8}
     project = real_vllm(server=small_pool | {"max_context": 1024}, integrity=table)
-    run = project.run("-m", "integrity", "--kv=auto,fp8")
-    assert run.verdicts == ["pass"] * 14, run.text
+    run = project.run("-m", "integrity", f"--kv={arm}")
+    assert run.verdicts == ["pass"] * 7, run.text

@@ -111,7 +111,8 @@ class Boundaries(Probe):
         return max(3, super().minimum_items(alpha) or 0)
 
     async def ask(self, client: Client, item: Item, reference: Observation | None) -> Observation:
-        block = client.attestation.block_size or _ASSUMED_BLOCK
+        block = client.attestation.block_size or 1
+        block = block if block > 1 else _ASSUMED_BLOCK  # with no pages, kernels still have tiles
         edge = max(block, (self.settings.length - 1) // block * block)
         lengths = edge + item.facts["index"] % 3 - 1, edge - block // 2
         tested, control = [
