@@ -66,3 +66,38 @@ def test_workers_that_cannot_run_the_gates_say_why_and_start_nothing(project):
     run = project.run("-n", "1", "--kv-items=5")
     assert (run.code, run.results["verdict"], project.starts) == (1, "error", [])
     assert "needs at least 39" in run.text
+
+
+@pytest.mark.parametrize("workers", [[], ["-n", "2"]], ids=["serial", "xdist"])
+def test_an_update_never_holds_an_arm_against_the_baseline_being_replaced(project, workers):
+    lossy = scripted(loss=0.15)
+    arms = {
+        "kernel": ARMS["kernel"] | lossy | {"needle": {"margin": 0.6}},
+        "fp4": ARMS["fp4"] | lossy,
+    }
+    project.profile(arms=arms, devices=["0", "1"])
+    assert project.run("--kv=kernel", "--kv-update-baselines").code == 0
+    project.profile(arms=arms | {"kernel": ARMS["kernel"]}, devices=["0", "1"])
+    run = project.run("--kv=kernel,fp4", "--kv-update-baselines", *workers)
+    assert (run.code, run.verdicts[0], project.baseline("fp4").exists()) == (1, "pass", False)
+
+
+def test_cells_that_a_stopped_run_never_reached_are_errors(project):
+    project.profile(needle={"lengths": [512, 600, 700]}, arms={"fp8": scripted(loss=1)})
+    run = project.run("-x", "-n", "2")
+    assert (run.verdicts[0], run.verdicts[-1], len(run.cells)) == ("fail", "error", 3)
+    assert "only 1 of 2 workers will run gates" in run.text
+
+
+@pytest.mark.parametrize(
+    ("profile", "flags", "cause"),
+    [
+        ({"devices": ["0,1", "1"]}, [], "would use GPU 1 at once"),
+        ({"devices": ["0", "1"], "server": {"env": {"CUDA_VISIBLE_DEVICES": "3"}}}, [], "GPU 3"),
+        ({}, ["--dist", "each"], "Use --dist load"),
+    ],
+)
+def test_workers_that_would_share_a_gpu_or_a_cell_are_refused(project, profile, flags, cause):
+    project.profile(arms=ARMS, **profile)
+    run = project.run("--kv=fp8,fp4", "-n", "2", *flags)
+    assert (run.code, cause in run.text, project.starts) == (4, True, [])

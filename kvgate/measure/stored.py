@@ -50,6 +50,8 @@ class Stored:
             or is_own
             or selection.names_reference
             or profile.measure_reference
+            # Its own cell is replacing its baseline, perhaps on another worker.
+            or (updating and any(arm.name == spec.reference.name for arm, _ in selection.pairs))
         )
         self.committed = None if live else self._read(spec.reference)
         """The reference's, if its scores serve in place of measuring it."""

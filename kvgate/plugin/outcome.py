@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -17,18 +17,22 @@ from kvgate.selection import Selection
 from kvgate.stats.verdict import Verdict, worst
 from kvgate.text import one_line
 
+_UNFINISHED = "the run did not finish."
+
 
 def attach(
     report: pytest.TestReport,
     result: CellResult,
     updates: Sequence[tuple[Path, Baseline]],
     notes: list[str],
+    expected: Mapping[str, CellResult] | None = None,
 ) -> None:
     report.__dict__["kvgate"] = {
         "result": result.model_dump_json(),
         # Profile, arm and file: a worker on another machine has its own baselines folder.
         "baselines": {"/".join(path.parts[-3:]): new.model_dump_json() for path, new in updates},
         "notes": notes,
+        "expected": {nodeid: cell.model_dump_json() for nodeid, cell in (expected or {}).items()},
     }
 
 
@@ -55,9 +59,15 @@ class Outcome:
         self._announced = False
         self._is_dry = config.option.collectonly or config.getoption("setuponly", False)
 
-    def expect(self, nodeid: str, blank: CellResult) -> None:
+    def expect(self, blanks: Mapping[str, CellResult]) -> None:
         """A cell stays an ERROR unless a report says otherwise."""
-        self._cells[nodeid] = blank
+        self._cells = {**blanks, **self._cells}
+
+    def distribute(self, note: str | None) -> None:
+        """An xdist controller collects nothing, so this stands for the end of collection."""
+        self.pytest_collection_finish()
+        if note:
+            self._say(f"kvgate: {note}")
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
@@ -67,7 +77,7 @@ class Outcome:
     def pytest_collection_finish(self) -> None:
         self._announce()
         # A run that is killed must not leave an earlier run's green results behind.
-        self._write(self._conclude("the run did not finish."))
+        self._write(self._conclude(_UNFINISHED))
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_handlecrashitem(self, crashitem: str) -> None:
@@ -77,6 +87,9 @@ class Outcome:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         payload = report.__dict__.pop("kvgate", None)
+        if expected := payload and payload["expected"]:
+            self.expect({key: CellResult.model_validate_json(t) for key, t in expected.items()})
+            self._write(self._conclude(_UNFINISHED))
         # xdist runs a crashed test again, and a second try must not hide the first.
         if payload and report.nodeid not in self._crashed:
             self.notes = payload["notes"]
@@ -108,7 +121,7 @@ class Outcome:
             session.testsfailed
             and self._config.pluginmanager.hasplugin("dsession")
             and all(cell.is_green for cell in self._cells.values())
-        ):  # an xdist controller knows only the cells that reported
+        ):  # an xdist controller knows of no cell until a worker has reported
             problem = "a test or a worker failed, so some cells may not have run."
         self._run = self._conclude(problem)
         self._write(self._run)

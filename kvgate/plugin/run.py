@@ -23,6 +23,7 @@ from kvgate.plugin import options
 from kvgate.plugin.outcome import Outcome, attach, junit_properties
 from kvgate.plugin.progress import Progress
 from kvgate.plugin.replay import Replay
+from kvgate.results import CellResult
 from kvgate.selection import CellSpec, Flags, Selection
 from kvgate.text import one_line, printable, remember_environment_secrets
 from kvgate.workloads.base import Workload
@@ -44,6 +45,8 @@ class GateRun:
         self.measurements: dict[str, Measurement] = {}
         self._replays: dict[str, Replay] = {}
         self._notes: list[str] = []
+        self._unannounced: dict[str, CellResult] = {}
+        """The run's cells, until a worker's first report has told the controller of them."""
         # A bad profile must not stop a run that collects gates and selects none of them.
         self._problems: dict[str, str] = {}
         self._selection: Selection | InputError
@@ -69,6 +72,17 @@ class GateRun:
             self._outcome = Outcome(self._config, self._selection)
             self._config.pluginmanager.register(self._outcome, "kvgate-outcome")
         return self._selection
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self) -> None:
+        if self._outcome is not None and self._config.pluginmanager.hasplugin("dsession"):
+            from kvgate.plugin.scheduling import check_workers
+
+            try:
+                note = check_workers(self._config, self.require_selection())
+            except InputError as error:
+                raise _usage(str(error)) from None
+            self._outcome.distribute(note)
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_xdist_make_scheduler(self, config: pytest.Config, log: object) -> object:
@@ -159,9 +173,11 @@ class GateRun:
             bench.cells_in_run = len(specs)
             run.append(Measurement(spec, bench, run, self._rerun(selection, item, spec)))
             self.measurements[item.nodeid] = run[-1]
-            if self._outcome is not None:
-                self._outcome.expect(item.nodeid, run[-1].result.model_copy())
-        if self._outcome is not None:
+        blanks = {nodeid: cell.result.model_copy() for nodeid, cell in self.measurements.items()}
+        if self._outcome is None:
+            self._unannounced = blanks
+        else:
+            self._outcome.expect(blanks)
             self._outcome.notes = self._notes
 
     def _rerun(self, selection: Selection, item: pytest.Item, spec: CellSpec) -> str:
@@ -211,7 +227,8 @@ class GateRun:
         measurement = self.measurements.get(item.nodeid)
         if measurement is not None and report.when == "setup" and report.passed:
             # If the worker dies in the call, this is all that the controller learns of the cell.
-            attach(report, measurement.result, [], self._notes)
+            attach(report, measurement.result, [], self._notes, self._unannounced)
+            self._unannounced = {}
         elif measurement is not None and (report.when == "call" or not report.passed):
             result = measurement.result
             if call.excinfo and (result.verdict == "pass" or result.error == result.UNFINISHED):

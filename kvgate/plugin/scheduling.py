@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import pytest
 from xdist.scheduler import LoadScopeScheduling
+from xdist.workermanage import parse_tx_spec_config
 
+from kvgate.errors import InputError
 from kvgate.selection import Selection
 
 
@@ -25,3 +27,34 @@ class ByDevice(LoadScopeScheduling):  # type: ignore[misc]
         if named := [each for each in found if each[0] >= 0]:
             return f"kvgate device {min(named, key=lambda each: each[0])[1]}"
         return str(super()._split_scope(nodeid))
+
+
+def check_workers(config: pytest.Config, selection: Selection) -> str | None:
+    """Raise if the workers would not run each cell once, alone on its device. Or return a note."""
+    if config.getoption("dist") == "each":
+        raise InputError("--dist each would repeat every cell on every worker. Use --dist load.")
+    workers = parse_tx_spec_config(config)
+    if len(workers) > 1 and all(worker.startswith("popen") for worker in workers):
+        _check_apart(selection)
+    busy = len({selection.slot(arm.name) for arm, _ in selection.pairs})
+    if busy >= len(workers):
+        return None
+    return (
+        f"only {busy} of {len(workers)} workers will run gates: a reference and its arms stay on "
+        "one entry of the profile's `devices`"
+    )
+
+
+def _check_apart(selection: Selection) -> None:
+    devices, users = selection.profile.devices, dict[str, tuple[int, str]]()
+    for pair in selection.pairs if devices else ():
+        slot = selection.slot(pair[0].name)
+        for arm in (arm for arm in pair if arm.url is None):
+            for gpu in arm.env.get("CUDA_VISIBLE_DEVICES", devices[slot]).split(","):
+                first_slot, first = users.setdefault(gpu.strip(), (slot, arm.name))
+                if first_slot != slot:
+                    raise InputError(
+                        f"{first} and {arm.name} would use GPU {gpu} at once, from two workers. "
+                        f"In {selection.profile.where}, give `devices` no GPU twice, and set no "
+                        "CUDA_VISIBLE_DEVICES in `env`."
+                    )
