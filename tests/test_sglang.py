@@ -1,9 +1,16 @@
 """The SGLang adapter, on a scripted server. No test runs SGLang itself."""
 
 import sys
+import threading
 
 import pytest
 from project import REPOSITORY, scripted
+from scripted_sglang import Sglang
+
+from kvgate.errors import MeasurementError
+from kvgate.model import Model
+from kvgate.profiles.schema import Arm
+from kvgate.servers.url import UrlServer
 
 SERVER = {
     "engine": "sglang",
@@ -34,3 +41,17 @@ def test_the_pool_outranks_the_flag(project, arm, pool, runs):
 def test_a_format_that_it_lacks_gets_a_suggestion(project):
     project.profile(server=SERVER)
     project.run("--kv=fp8_e4m").assert_error("no KV format 'fp8_e4m'. Did you mean 'fp8_e4m3'?")
+
+
+def test_auto_is_not_believed_without_the_pools_line(project):
+    project.profile(server=SERVER, arms={"auto": scripted(pool_dtype="")})
+    project.run("--kv=fp8_e4m3").assert_error("nothing proves that it took effect")
+
+
+def test_a_url_that_serves_another_model_under_the_wanted_name_is_refused():
+    with Sglang({}, name="Wanted/Model", model="Other/Model") as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        arm = Arm(name="auto", kv="auto", reference="auto")
+        with pytest.raises(MeasurementError, match="runs Other/Model, not Wanted/Model"):
+            UrlServer(arm, server.url, Model("Wanted/Model"))
+        server.shutdown()

@@ -17,8 +17,9 @@ if TYPE_CHECKING:
     from kvgate.servers.endpoint import Endpoint
 
 _CACHE_LINE = re.compile(
-    r"size = +([\d.]+) MiB \( *(\d+) cells.*? (\d+)/\d+ seqs.*K \((\w+)\).*V \((\w+)\)"
+    r"size = +([\d.]+) MiB \( *(\d+) cells.*? \d+/(\d+) seqs.*K \((\w+)\).*V \((\w+)\)"
 )
+_WINDOW_CACHE = re.compile(r"creating +SWA KV cache.*? seqs\)", re.S)
 _DEVICE_LINE = re.compile(r"(\S+) KV buffer size")
 
 
@@ -61,6 +62,8 @@ class LlamaCpp(Engine):
         settings = props.get("default_generation_settings")
         context = settings.get("n_ctx") if isinstance(settings, dict) else None
         facts = {"version": props.get("build_info"), "max_context": context}
+        # A draft model has a cache of its own, and a sliding window's does not grow.
+        log = _WINDOW_CACHE.sub("", log.partition("loading draft model")[0])
         # Its pool is sized in tokens, so a format shows in the bytes and not in the capacity.
         if caches := _CACHE_LINE.findall(log):
             mib, cells, streams, keys, values = caches[-1]

@@ -97,6 +97,8 @@ class Sglang(Engine):
 def _stored(asked: object, log: str) -> object:
     """The pool's dtype outranks the flag: a checkpoint can turn `auto` into fp8."""
     pool = _POOL_LINE.search(log)  # the first, since a draft model's comes after it
+    if log and pool is None and asked == "auto":
+        return None
     held = _POOLS.get(pool[1]) if pool else None
     is_built_in = any(asked in names for names in _POOLS.values())
     if held is None or asked in held or not (is_built_in or held[0] == "auto"):

@@ -42,6 +42,8 @@ class UrlServer(Server):
         self.endpoint = replace(endpoint, model=next(iter(matches or cards), model.name))
         self._is_named = bool(matches)
         found = Attestation(engine="url").with_facts(card_facts(cards.get(self.endpoint.model, {})))
+        for engine in ENGINES.values():
+            found = found.with_facts(engine.facts(self.endpoint, ""))
         if (
             not model.is_local
             and found.model != model.name
@@ -51,8 +53,6 @@ class UrlServer(Server):
                 f"the server for {arm.key} runs {found.model}, not {model.name}. If that is "
                 f"meant, pass --kv-model={found.model}."
             )
-        for engine in ENGINES.values():
-            found = found.with_facts(engine.facts(self.endpoint, ""))
         self.attestation = found.model_copy(update={"model": model.label if matches else None})
         check_arm(arm, self.attestation)
 

@@ -11,6 +11,8 @@ POOLS = {"auto": "bfloat16", "fp8_e4m3": "float8_e4m3fn"}
 
 
 class Sglang(Scripted):
+    ready_at = 0
+
     def routes(self):
         info = {
             "version": "1.0.1",
