@@ -8,6 +8,7 @@ from project import REPOSITORY, scripted
 
 from kvgate.cli import main
 from kvgate.embedded.faults import FAULTS, Fault
+from kvgate.results import CellResult
 from kvgate.selection import Flags, Selection
 from kvgate.selftest import trials
 from kvgate.selftest.gates import PROFILE
@@ -50,6 +51,7 @@ def test_it_passes_when_each_fault_gets_its_right_verdict(selftest):
         ["ignored", "needle-512", "ERROR", "green, 20/20"],
         ["none (control)", "none of 2 cells", "PASS", "green, 20/20"],
     ]
+    assert re.findall(r"(\w+): NOT caught by", text) == ["misaimed"]
     assert (code, "caught 3 of 3, the usual practice 2" in text) == (0, True)
 
 
@@ -68,17 +70,20 @@ def test_a_red_control_fails_it_though_the_fault_is_caught(selftest):
 
 
 @pytest.mark.parametrize(
-    ("fault", "verdict", "error", "counts"),
+    ("fault", "cell", "verdict", "error", "counts"),
     [
-        ("early-death", "error", "the server was killed by SIGKILL", True),
-        ("early-death", "error", "the tokenizer cannot be loaded", False),
-        ("no-hits", "error", "the server was killed by SIGKILL", False),
-        ("no-hits", "inconclusive", None, False),
+        ("early-death", "integrity-long", "error", "the server was killed by SIGKILL", True),
+        ("early-death", "integrity-long", "error", "the tokenizer cannot be loaded", False),
+        ("early-death", "integrity-long", "fail", None, False),
+        ("no-hits", "integrity-warm", "error", "the server was killed by SIGKILL", False),
+        ("no-hits", "integrity-warm", "inconclusive", None, False),
+        ("key-error", "decode-160", "fail", None, False),
+        ("slow-40", "decode-160", "fail", None, True),
     ],
 )
-def test_what_counts_as_a_catch(fault, verdict, error, counts):
-    names = dict.fromkeys(("gate", "cell", "arm", "reference"), "")
-    assert trials.catches(trials.CellResult(**names, verdict=verdict, error=error), fault) is counts
+def test_what_counts_as_a_catch(fault, cell, verdict, error, counts):
+    result = CellResult(gate="", cell=cell, arm="", reference="", verdict=verdict, error=error)
+    assert trials.catches(result, fault) is counts
 
 
 @pytest.mark.parametrize(("name", "hint"), [("no-hit", "'no-hits'?"), ("slow-10", "thresholds")])

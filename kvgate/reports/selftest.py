@@ -20,6 +20,8 @@ def as_text(found: Findings, seconds: float) -> str:
         first, *others = _rows(trial)
         rows += [[trial.fault or "none (control)", *first, f"{colour}, {trial.needles}/{NEEDLES}"]]
         rows += [["", *row, ""] for row in others]
+        if trial.blind_cell:
+            problems.append(f"{trial.fault}: NOT caught by {trial.blind_cell}, which is meant to")
         problems += [
             f"{trial.fault or 'control'}: {cell.cell} is {cell.verdict.name}"
             + (f": {cell.error.splitlines()[0]}" if cell.error else "")

@@ -13,6 +13,7 @@ from kvgate.selftest import usual
 from kvgate.selftest.gates import ARM, Gates
 from kvgate.selftest.lanes import Job, Lanes
 from kvgate.stats.verdict import Verdict
+from kvgate.workloads import WORKLOADS
 
 _REFERENCE = "auto"
 
@@ -30,6 +31,12 @@ class Trial:
         """The quickest first."""
         caught = [cell for cell in self.cells if self.fault and catches(cell, self.fault)]
         return sorted(caught, key=lambda cell: cell.seconds)
+
+    @property
+    def blind_cell(self) -> str | None:
+        """The cell that should have caught it, if that did not."""
+        aim = FAULTS[self.fault].cell if self.fault else None
+        return None if any(cell.cell == aim for cell in self.catches) else aim
 
     @property
     def is_right(self) -> bool:
@@ -54,10 +61,16 @@ class Findings:
 
 def catches(cell: CellResult, fault: str) -> bool:
     """INCONCLUSIVE is red too, but proves nothing. An ERROR must have the fault as its cause."""
-    cause = FAULTS[fault].error
-    if cell.verdict is Verdict.ERROR:
-        return cause is not None and cause in (cell.error or "")
-    return cell.verdict is Verdict.FAIL
+    aim, cause = FAULTS[fault].cell or "", FAULTS[fault].error
+    if _is_timing(cell.cell) != _is_timing(aim):  # planting any fault can cost some time
+        return False
+    if cause is None:
+        return cell.verdict is Verdict.FAIL
+    return cell.verdict is Verdict.ERROR and cause in (cell.error or "")
+
+
+def _is_timing(cell: str) -> bool:
+    return WORKLOADS[cell.partition("-")[0]].is_timing
 
 
 def testable() -> list[str]:
