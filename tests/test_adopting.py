@@ -1,3 +1,4 @@
+import re
 import shlex
 
 import pytest
@@ -34,7 +35,7 @@ def test_init_prints_a_command_that_passes_beside_a_test_of_the_same_name(
 def test_init_overwrites_nothing(project, kvgate):
     (gate := project.path / "tests_quality" / "test_needle.py").write_text("# mine")
     profile = (project.path / "kvgate.toml").read_text()
-    assert "kept  tests_quality/test_needle.py" in kvgate("init")[1]
+    assert "kept  tests_quality/test_needle.py, which is NOT a gate" in kvgate("init")[1]
     assert (gate.read_text(), (project.path / "kvgate.toml").read_text()) == ("# mine", profile)
     assert kvgate("init", "--profile", "gpus")[0] == kvgate("init", "absent")[0] == 2
 
@@ -56,12 +57,29 @@ def test_doctor_says_how_to_mend_each_problem(project, kvgate, monkeypatch):
         assert fix in text
 
 
-def test_the_nightly_profile_follows_the_repositorys_own(pytester, kvgate):
-    kvgate("init", "--profile", "gpu", "--workflows")
-    built_in = load_profile(BUILT_IN / "nightly.toml").model_dump(exclude={"where", "select"})
-    nightly = pytester.path / "kvgate-nightly.toml"
-    assert load_profile(nightly).model_dump(exclude={"where", "select"}) == built_in
-    with (pytester.path / "kvgate.toml").open("a") as file:
-        file.write('select = ["mine"]\n[arms.mine]\nexecutable = "fork"\n')
-    assert load_profile(nightly).select == ["mine"]
-    assert load_profile(nightly).arms["mine"].executable == ["fork"]
+def test_workflows_gate_the_fork_that_the_profile_suggests(pytester, kvgate, monkeypatch):
+    monkeypatch.setattr("kvgate.profiles.finding.for_machine", lambda: "cpu")
+    assert "on the vllm engine" in kvgate("init", "--workflows")[1]
+    own, nightly = pytester.path / "kvgate.toml", pytester.path / "kvgate-nightly.toml"
+
+    def uncomment(path):
+        path.write_text(re.sub(r"(?m)^# (?=\[|\w+ = )", "", path.read_text()))
+
+    uncomment(own)
+    own.write_text(own.read_text() + 'args = ["--tensor-parallel-size", "4"]')
+    for profile in map(load_profile, (own, nightly)):
+        assert (profile.select, profile.server.source) == (["int4_kivi"], "$VLLM_FORK")
+        assert profile.server.args == ["--tensor-parallel-size", "4"]
+    uncomment(nightly)
+    found, built_in = load_profile(nightly), load_profile(BUILT_IN / "nightly.toml")
+    for key in ("gates", "full_budget", "measure_reference", "require_baselines", "timing_starts"):
+        assert getattr(found, key) == getattr(built_in, key)
+
+
+def test_doctor_finds_a_device_that_is_not_there(project, kvgate, monkeypatch):
+    monkeypatch.setattr(
+        "kvgate.servers.hardware.gpu_name", lambda gpu: None if gpu == "7" else "A GPU"
+    )
+    project.profile(devices=["0,7"])
+    code, text = kvgate("doctor")
+    assert (code, "no GPU 7" in text) == (2, True)

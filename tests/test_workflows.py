@@ -68,12 +68,13 @@ def test_the_gpu_runner_gets_no_fork_no_write_token_and_no_text_in_a_script(name
     triggers = set(workflow[True])  # YAML reads `on` so
     assert triggers <= {"pull_request", "workflow_dispatch", "schedule"}
     assert workflow["permissions"] == {"contents": "read"}
+    assert workflow["env"] == {"VLLM_FORK": "${{ github.workspace }}"}
     for job in workflow["jobs"].values():
         assert not any("${{" in step.get("run", "") for step in job["steps"])
         if "self-hosted" in job["runs-on"]:
             assert "permissions" not in job
         if "pull_request" in triggers:
-            is_fork, refusal = job["steps"][0]["if"], job["steps"][0]["run"]
+            is_fork, refusal = job["steps"][1]["if"], job["steps"][1]["run"]
             assert "head.repo.full_name != github.repository" in is_fork
             assert job["runs-on"] == f"${{{{ {is_fork} && 'ubuntu-latest' || 'self-hosted' }}}}"
             assert refusal.rstrip().endswith("exit 1")

@@ -46,7 +46,7 @@ def _checks(cells: list[Measurement]) -> Iterator[Check]:
     for key, arm in arms.items():
         yield f"engine of {key}", partial(_engine, arm, model)
     if launched := [arm for arm in arms.values() if arm.url is None]:
-        yield "GPU", partial(_gpu, launched)
+        yield "GPU", partial(_gpu, launched, cells[0].bench.selection.profile.devices)
     if not all(cell.spec.workload.is_timing for cell in cells):
         yield "model", lambda: f"{model.identity()['model']}, and its tokenizer loads"
     for cell in cells:
@@ -63,11 +63,15 @@ def _engine(arm: Arm, model: Model) -> str:
             f"the installed {arm.engine} does not list the format {arm.kv!r}. Unless a plugin adds "
             f"it, set `executable` in [arms.{arm.name}] to a fork that has it."
         )
-    return f"{arm.engine} is installed"
+    unproved = "; only a start can show that it imports from its `source`" * bool(arm.source)
+    return f"{arm.engine} is installed{unproved}"
 
 
-def _gpu(arms: list[Arm]) -> str:
+def _gpu(arms: list[Arm], devices: list[str]) -> str:
     if name := hardware.gpu_name(None):
+        for gpu in ",".join(devices).split(",") if devices else ():
+            if gpu.isdecimal() and hardware.gpu_name(gpu) is None:
+                raise MeasurementError(f"this machine has no GPU {gpu}. Correct `devices`.")
         return name
     if hardware.has_gpu():
         return "a GPU that nvidia-smi does not name"

@@ -18,9 +18,12 @@ _PROFILE = """\
 version = 1
 extends = "{name}"
 name = "{name}"
-
-# To gate a fork of vLLM, name its program and the source that it must import:
-# [arms.int4_kivi]
+"""
+_FORK = """
+# To gate a fork of vLLM, name its format, its program and the source that it must import:
+# select = ["int4_kivi"]
+#
+# [server]
 # executable = "$VLLM_FORK/.venv/bin/vllm"
 # source = "$VLLM_FORK"
 """
@@ -41,26 +44,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--profile",
         metavar="NAME",
-        help="the built-in profile to start from (default: gpu with a GPU or vLLM, else cpu)",
+        help="a built-in profile (default: gpu with --workflows, a GPU or vLLM; else cpu)",
     )
     parser.add_argument("--workflows", action="store_true", help="add GitHub Actions workflows")
 
 
 def run(args: argparse.Namespace) -> int:
-    root, name = typed_path(Path(), args.folder), (args.profile or finding.for_machine()).lower()
+    # Workflows run on another machine, which must not pass on the embedded engine.
+    default = "gpu" if args.workflows else finding.for_machine()
+    root, name = typed_path(Path(), args.folder), (args.profile or default).lower()
     if name not in finding.built_in_names():
         raise InputError(f"unknown profile {name!r}. {suggest(name, finding.built_in_names())}")
     if not root.is_dir():
         raise InputError(f"{root} is no folder. Name the repository's root.")
-    contents = {"kvgate.toml": _PROFILE.format(name=name)}
+    is_vllm = load_profile(finding.locate(name, root)).server.engine == "vllm"
+    contents = {"kvgate.toml": _PROFILE.format(name=name) + _FORK * is_vllm}
     for folder in shipped_gates():
         contents |= {f"{folder.name}/{f.name}": f.read_text() for f in sorted(folder.glob("*.py"))}
     if args.workflows:
         contents["kvgate-nightly.toml"] = _NIGHTLY + _nightly_tables() * (name == "gpu")
         contents |= {f".github/workflows/{f.name}": f.read_text() for f in shipped_workflows()}
     for path, text in contents.items():
-        print(f"{_create(root / path, text)} {path}")
-    arms = ",".join(load_profile(root / "kvgate.toml").select)
+        print(_create(root, path, text))
+    profile = load_profile(root / "kvgate.toml")
+    engine, arms = profile.server.engine, ",".join(profile.select)
+    print(one_line(f"kvgate.toml gates {profile.model} on the {engine} engine."))
     command = "pytest tests_quality -m needle" + f" --kv={arms}" * bool(arms)
     change = "" if root.resolve() == Path.cwd() else f"cd {shlex.quote(str(root))} && "
     print(f"\nRun the merge gate with:\n  {one_line(change + command)}")
@@ -69,17 +77,23 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _nightly_tables() -> str:
-    """Return what the built-in `nightly` adds to the tables of `gpu`."""
-    return "".join((finding.BUILT_IN / "nightly.toml").read_text().partition("\n[")[1:])
+    """Offer what the built-in `nightly` adds to `gpu`. As they stand, they would undo a user's."""
+    tables = "".join((finding.BUILT_IN / "nightly.toml").read_text().partition("[server]")[1:])
+    lines = ["For every MRCR bin, and forced decoding. These replace those of kvgate.toml:", ""]
+    return "\n" + "".join(f"# {line}".rstrip() + "\n" for line in lines + tables.splitlines())
 
 
-def _create(path: Path, text: str) -> str:
+def _create(root: Path, name: str, text: str) -> str:
+    path = root / name
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.is_symlink() or path.exists():
-            return "kept "
+            is_gate = name.endswith(".py") and text and path.is_file()
+            if is_gate and b"kv_cell" not in path.read_bytes():
+                return f"kept  {name}, which is NOT a gate: rename it and run this again"
+            return f"kept  {name}"
         with path.open("x", encoding="utf-8") as file:
             file.write(text)
     except OSError as error:
         raise InputError(f"{path} cannot be written ({error.strerror}). Clear its way.") from None
-    return "wrote"
+    return f"wrote {name}"

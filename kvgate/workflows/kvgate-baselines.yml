@@ -15,23 +15,38 @@ on:
 permissions:
   contents: read
 
+env:
+  # The profile's `source`: the server must import the code that was checked out for this run.
+  VLLM_FORK: ${{ github.workspace }}
+
 jobs:
   measure:
     runs-on: self-hosted
     timeout-minutes: 1200
     steps:
+      - name: Remove an earlier job's report, which a failed checkout would leave
+        run: rm -rf kvgate-report baselines
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
-      # Build your engine here.
+      # Build your engine here, such as into $VLLM_FORK/.venv. Checkout has removed the last one.
       - env:
           PROFILE: ${{ inputs.profile }}
           GATES: ${{ inputs.gates }}
-        run: pytest tests_quality tests_perf -m "$GATES" --kv-profile="$PROFILE" --kv-update-baselines
-      - uses: actions/upload-artifact@v4
+        run: >-
+          pytest tests_quality tests_perf -m "$GATES" --kv-profile="$PROFILE"
+          --kv-update-baselines --kv-report=kvgate-report
+      # A red run opens no pull request, but the cells that passed are kept.
+      - if: always()
+        uses: actions/upload-artifact@v4
         with:
           name: baselines
           path: baselines
+      - if: always()
+        uses: actions/upload-artifact@v4
+        with:
+          name: kvgate-report
+          path: kvgate-report
 
   # Apart, so that no token that can write ever reaches the GPU runner.
   propose:

@@ -16,12 +16,18 @@ on:
 permissions:
   contents: read
 
+env:
+  # The profile's `source`: the server must import the code that was checked out for this run.
+  VLLM_FORK: ${{ github.workspace }}
+
 concurrency:
   group: kvgate-gate-${{ inputs.commit || github.ref }}
   cancel-in-progress: true
 
 jobs:
   gate:
+    # A run by hand reports on its branch's head, which it did not gate, so it has another name.
+    name: ${{ inputs.commit && 'reviewed commit' || 'gate' }}
     # Not skipped for a fork, since a skipped check counts as passed. The names are compared
     # because `head.repo.fork` is true of this repository's own branches if it is itself a fork.
     runs-on: >-
@@ -30,6 +36,8 @@ jobs:
       && 'ubuntu-latest' || 'self-hosted' }}
     timeout-minutes: 120
     steps:
+      - name: Remove an earlier job's report, which a failed checkout would leave
+        run: rm -rf kvgate-report
       - if: >-
           github.event_name == 'pull_request'
           && github.event.pull_request.head.repo.full_name != github.repository
@@ -45,7 +53,7 @@ jobs:
         with:
           ref: ${{ inputs.commit }}
           persist-credentials: false
-      # Build your engine here.
+      # Build your engine here, such as into $VLLM_FORK/.venv. Checkout has removed the last one.
       - run: pytest tests_quality -m needle --kv-profile=kvgate.toml --kv-report=kvgate-report
       - if: always() && hashFiles('kvgate-report/results.json')
         run: kvgate report kvgate-report >> "$GITHUB_STEP_SUMMARY" || true

@@ -9,6 +9,10 @@ on:
 permissions:
   contents: read
 
+env:
+  # The profile's `source`: the server must import the code that was checked out for this run.
+  VLLM_FORK: ${{ github.workspace }}
+
 concurrency: kvgate-nightly
 
 jobs:
@@ -16,6 +20,8 @@ jobs:
     runs-on: self-hosted
     timeout-minutes: 1200
     steps:
+      - name: Remove an earlier job's report, which a failed checkout would leave
+        run: rm -rf kvgate-report
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
@@ -24,7 +30,7 @@ jobs:
           path: kvgate-nights
           key: kvgate-nights-${{ github.run_id }}-${{ github.run_attempt }}
           restore-keys: kvgate-nights-
-      # Build your engine here.
+      # Build your engine here, such as into $VLLM_FORK/.venv. Checkout has removed the last one.
       - run: >-
           pytest tests_quality tests_perf --kv-profile=kvgate-nightly.toml
           --kv-report=kvgate-report

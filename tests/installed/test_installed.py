@@ -1,6 +1,5 @@
 """kvgate as a user gets it: installed into an empty environment, and run in another repository."""
 
-import json
 import os
 import shlex
 import subprocess
@@ -44,16 +43,14 @@ def sources(tmp_path_factory):
     wheels = tmp_path_factory.mktemp("wheels")
     build = [sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", wheels, REPOSITORY]
     subprocess.run(build, check=True)
-    return {"wheel": next(wheels.glob("*.whl")).as_uri(), "git": f"git+{REPOSITORY.as_uri()}"}
+    git = REPOSITORY.as_uri().replace("file://", "git+file://localhost")  # older pips need a host
+    return {"wheel": next(wheels.glob("*.whl")).as_uri(), "git": git}
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_without_extras_it_gates_running_servers(elsewhere, sources, source, serve, byte_model):
     elsewhere.install(sources[source])
-    installed = {
-        each["name"] for each in json.loads(elsewhere.run("pip", "-qq", "list", "--format=json"))
-    }
-    assert {"kvgate", "torch"} & installed == {"kvgate"}
+    assert "No module named 'torch'" in elsewhere.run("python", "-c", "import torch", code=1)
 
     elsewhere.run("kvgate", "init", "--profile", "cpu", "--workflows")
     assert "`embedded` extra" in elsewhere.run("kvgate", "doctor", "-m", "needle", code=2)
