@@ -26,6 +26,7 @@ GREEDY = {
 }
 T = TypeVar("T")
 _JSON = {"Content-Type": "application/json"}
+_CLOSE = {"Connection": "close"}
 
 
 class RequestError(MeasurementError):
@@ -50,6 +51,7 @@ class Client:
         self.chunk_records = server.chunk_records
         self._model, self._timeout = endpoint.model, arm.request_timeout
         self._root, self._extra_body = endpoint.url, arm.extra_body
+        self._stream_headers = _JSON | (_CLOSE if server.hangs_up_after_stream else {})
         self._api = openai.AsyncOpenAI(
             base_url=f"{endpoint.url}/v1",
             api_key=endpoint.key or "none",
@@ -157,7 +159,7 @@ class Client:
             route,
             cast_to=object,
             content=content,
-            options={"headers": _JSON},
+            options={"headers": self._stream_headers},
             stream=True,
             stream_cls=openai.AsyncStream[object],
         ) as frames:

@@ -165,7 +165,12 @@ def test_a_missing_ledger_costs_no_server(project):
 def test_decode_throughput_and_capacity_each_get_a_verdict(project, urls):
     table = DECODE | {"streams": 3, "capacity_gain": 1.9}
     project.profile(needle=False, decode=table)
-    run = project.run(*urls(reference=QUICK, **QUICK))
+    run = project.run(
+        *urls(reference=QUICK, **QUICK),
+        "-W",
+        "error::pytest_benchmark.logger.PytestBenchmarkWarning",
+    )
+    assert (run.code, "was not used" in run.text) == (0, False)
     assert [(cell["cell"], cell["verdict"]) for cell in run.cells] == [
         ("decode-100", "pass"),
         ("decode-throughput-x3", "pass"),
@@ -188,3 +193,10 @@ def test_the_context_cap_study_labels_every_figure(project, urls):
     assert run.verdicts == ["pass"]
     assert {figure["basis"] for figure in run.cell["figures"]} == {"MEASURED", "ESTIMATED"}
     assert "393,216" in run.text
+
+
+def test_no_connection_to_llamacpp_is_reused_after_a_stream(project, serve):
+    project.profile(needle=False, ttft=TTFT)
+    arm, reference = serve("fp8", llamacpp=True, **QUICK), serve(**QUICK)
+    assert project.run(f"--kv-url={arm.url}", f"--kv-ref-url={reference.url}").code == 0
+    assert (arm.connections, reference.connections) == ({"close"}, {"keep-alive"})

@@ -17,6 +17,7 @@ class Replay:
         if "benchmark" not in item.fixturenames:
             item.fixturenames.append("benchmark")
         item.add_marker(pytest.mark.benchmark(timer=self.kvgate_samples, group=group))
+        item.add_marker(pytest.mark.filterwarnings("ignore:Benchmark fixture was not used"))
 
     def kvgate_samples(self) -> float:
         return next(self._ticks, 0.0)
@@ -27,8 +28,7 @@ class Replay:
             return
         samples = [row.arm.value for row in result.rows]
         if result.error or not any(check.unit == "percent" for check in result.checks):
-            benchmark.skipped = True  # it is invalid, or holds no times
-            return
+            return  # it is invalid, or holds no times
         benchmark.extra_info |= {
             "kvgate_verdict": result.verdict.value,
             "reference": result.reference,

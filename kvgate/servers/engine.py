@@ -29,6 +29,8 @@ class Engine(ABC):
     chunk_flags: tuple[str, ...] = ()
     """In an arm's `args`, these would override its `chunk_size`."""
     no_prefix_cache_flag: str | None = None
+    hangs_up_after_stream = False
+    """It does so unannounced, so a request that reused the connection could be lost."""
 
     @property
     @abstractmethod

@@ -57,6 +57,7 @@ class LaunchedServer(Server):
         super().__init__(arm)
         self.log = log
         self._engine, self._source = ENGINES[arm.engine], _declared_source(arm)
+        self.hangs_up_after_stream = self._engine.hangs_up_after_stream
         # The unique name proves that the server which answers on the port is this one.
         port, served_name = free_port(), f"kvgate-{arm.name}-{secrets.token_hex(4)}"
         self.endpoint = Endpoint(f"http://127.0.0.1:{port}", served_name)

@@ -26,6 +26,7 @@ _DEVICE_LINE = re.compile(r"(\S+) KV buffer size")
 class LlamaCpp(Engine):
     how_to_install = "Install llama.cpp, or set `executable` to its `llama-server`."
     chunk_flags = ("--ubatch-size", "-ub")
+    hangs_up_after_stream = True
 
     @property
     def formats(self) -> Collection[str]:

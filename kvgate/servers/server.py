@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 class Server:
     endpoint: Endpoint
     attestation: Attestation
+    hangs_up_after_stream = False
 
     def __init__(self, arm: Arm) -> None:
         self.arm = arm

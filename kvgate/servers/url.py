@@ -43,7 +43,9 @@ class UrlServer(Server):
         self._is_named = bool(matches)
         found = Attestation(engine="url").with_facts(card_facts(cards.get(self.endpoint.model, {})))
         for engine in ENGINES.values():
-            found = found.with_facts(engine.facts(self.endpoint, ""))
+            found = found.with_facts(facts := engine.facts(self.endpoint, ""))
+            if facts.get("version"):
+                self.hangs_up_after_stream |= engine.hangs_up_after_stream
         if (
             not model.is_local
             and found.model != model.name

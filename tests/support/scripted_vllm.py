@@ -30,6 +30,7 @@ class Scripted(ThreadingHTTPServer, ScriptedEngine):
         ScriptedEngine.__init__(self, script)
         self.name, self.model, self.kv, self.events = name, model, kv, events
         self.url, self.requests = f"http://127.0.0.1:{self.server_port}", []
+        self.connections = set()
 
     def routes(self):
         script = self.script
@@ -39,6 +40,7 @@ class Scripted(ThreadingHTTPServer, ScriptedEngine):
         card = {"id": self.name, "root": self.model, "max_model_len": script.get("context")}
         return {
             "/health": "",
+            "/props": {"build_info": script.get("llamacpp") and "b1"},
             "/version": {"version": script.get("version", "0.0.1")},
             "/v1/models": {"data": [card | script.get("card", {})]},
             "/metrics": f'vllm:cache_config_info{{cache_dtype="{kv}",block_size="{block}",'
@@ -91,6 +93,7 @@ class Handler(BaseHTTPRequestHandler):
         if self.refuses_key():
             return None
         with server.lock:
+            server.connections.add(self.headers["Connection"])
             server.requests.append(None if server.script.get("forgets") else body)
             number = len(server.requests)
             server.active += 1
