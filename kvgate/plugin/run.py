@@ -258,4 +258,6 @@ def _usage(message: str) -> pytest.UsageError:
 
 
 def _interrupt(number: int, frame: FrameType | None) -> None:
-    raise KeyboardInterrupt("SIGTERM")
+    # While asyncio runs, its own handler cancels the requests. Raising here would land in one.
+    handler = signal.getsignal(signal.SIGINT)
+    (handler if callable(handler) else signal.default_int_handler)(signal.SIGINT, frame)
