@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import subprocess
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from pathlib import Path
 
-import psutil
+from kvgate.servers.hardware import cores
 
 Job = Callable[[], None]
 
@@ -20,11 +19,9 @@ class Stopped(Exception):
 
 class Lanes:
     def __init__(self) -> None:
-        process = psutil.Process()
-        cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count()
-        self.count = min(2, cores or 1)
+        self.count = min(2, cores())
         # The model is too small to use more, and a container may not really have the cores.
-        self.threads = min(4, (cores or 1) // self.count)
+        self.threads = min(4, cores() // self.count)
         self._stop = threading.Event()
 
     def run(self, jobs: Sequence[Job], *, alone: bool = False) -> None:

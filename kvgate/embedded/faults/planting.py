@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import cast
 
 from torch import Tensor
 from transformers import Cache, PreTrainedConfig
 
-from kvgate.embedded.cache import StoredCache
+from kvgate.embedded.cache import Store, StoredCache
 from kvgate.embedded.engine import Engine
 from kvgate.embedded.formats.kivi import KiviStore
 from kvgate.embedded.prefix_cache import PrefixCache
@@ -20,22 +21,23 @@ def replace_stores(
     """Build each new KIVI cache from these classes."""
     healthy = engine.new_cache
 
-    def new_cache(config: PreTrainedConfig) -> Cache:
-        cache = healthy(config)
-        for layer in cache.layers if isinstance(cache, StoredCache) else ():
-            old_keys, old_values = layer.key_store, layer.value_store
-            if isinstance(old_keys, KiviStore) and isinstance(old_values, KiviStore):
-                layer.key_store = keys(old_keys.bits, old_keys.along)
-                layer.value_store = values(old_values.bits, old_values.along)
-        return cache
-
-    if "kivi" not in engine.format_name or not isinstance(
-        healthy(engine.model.config), StoredCache
-    ):
+    sample = healthy(engine.model.config)
+    if "kivi" not in engine.format_name or not isinstance(sample, StoredCache):
         raise InputError(
             f"This fault lives in KIVI's groups, and {engine.format_name} has none. "
             "Use --kv int4_kivi."
         )
+
+    def rebuilt(store: Store, kind: type[KiviStore]) -> Store:
+        return kind(store.bits, store.along) if isinstance(store, KiviStore) else store
+
+    def new_cache(config: PreTrainedConfig) -> Cache:
+        cache = cast(StoredCache, healthy(config))
+        for layer in cache.layers:
+            layer.key_store = rebuilt(layer.key_store, keys)
+            layer.value_store = rebuilt(layer.value_store, values)
+        return cache
+
     engine.new_cache = new_cache
 
 
