@@ -61,6 +61,7 @@ def test_logprobs_in_the_chat_shape_give_the_same_drift(drift):
     shaped = {"forces": None, "chat_shaped": True}
     run = drift(reference=shaped, drift=0.1, **shaped)
     assert figures(run)["mean KL"] == pytest.approx(figures(drift(drift=0.1))["mean KL"])
+    assert drift(reference=shaped, drift=1, **shaped).verdicts == ["fail"]
 
 
 def test_drift_beyond_the_budget_fails_and_shows_where(drift):

@@ -69,3 +69,10 @@ def test_a_url_cannot_change_its_chunks_and_the_run_says_so(project, serve):
     run = project.run(f"--kv-url={serve('fp8').url}")
     assert run.verdicts == ["pass"]
     assert "not run: integrity-chunks" in run.text
+
+
+def test_boundaries_still_go_red_on_a_server_with_no_pages(project, serve):
+    project.profile(needle=False, integrity=TABLE | {"probes": ["boundaries"]})
+    assert project.run(
+        f"--kv-url={serve('fp8', block=1, tile=128, breaks='boundary').url}"
+    ).verdicts == ["fail"]

@@ -56,7 +56,7 @@ class ScriptedEngine:
         """Whether the planted cache fault, if any, spoils this request."""
         return {
             "warm": cached,
-            "boundary": len(prompt) % 16 == 0,
+            "boundary": len(prompt) % self.script.get("tile", 16) == 0,
             "burst": cached and self.most_active > 1,
             "cold": not cached and self.active > 0,
             "wrap": self.tokens > self.script.get("pool", 1e8),
