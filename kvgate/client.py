@@ -11,9 +11,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from kvgate import wire_clock
 from kvgate.errors import MeasurementError
 from kvgate.replies import ErrorFrame, Reply, error_message, final_answer
+from kvgate.servers.endpoint import json_object
 from kvgate.text import one_line, redact
 
 if TYPE_CHECKING:
+    import httpx2
+
     from kvgate.servers.server import Server
 
 # Spelled out because a server fills gaps from the model's own generation config.
@@ -25,8 +28,6 @@ GREEDY = {
     "repetition_penalty": 1,
 }
 T = TypeVar("T")
-_JSON = {"Content-Type": "application/json"}
-_CLOSE = {"Connection": "close"}
 
 
 class RequestError(MeasurementError):
@@ -43,35 +44,35 @@ class Client:
 
     def __init__(self, server: Server) -> None:
         import httpx2
-        import openai
 
         arm, endpoint = server.arm, server.endpoint
         self.name, self.attestation, self.known = arm.key, server.attestation, server.known
         self.arm = arm
         self.chunk_records = server.chunk_records
         self._model, self._timeout = endpoint.model, arm.request_timeout
-        self._root, self._extra_body = endpoint.url, arm.extra_body
-        self._stream_headers = _JSON | (_CLOSE if server.hangs_up_after_stream else {})
-        self._api = openai.AsyncOpenAI(
-            base_url=f"{endpoint.url}/v1",
-            api_key=endpoint.key or "none",
-            max_retries=0,
+        self._extra_body = arm.extra_body
+        self._dialect = server.dialect
+        # Not the openai package: engines pin releases of it that share no way to send raw bytes.
+        self._http = httpx2.AsyncClient(
+            base_url=endpoint.url,
+            headers={
+                "Authorization": f"Bearer {endpoint.key or 'none'}",
+                "Content-Type": "application/json",
+            },
             timeout=None,
-            http_client=httpx2.AsyncClient(
-                # No cap: waiting for a connection would read as server latency. Idle ones expire
-                # before uvicorn's 5 s, since reusing one as it closes would fail a request.
-                limits=httpx2.Limits(max_connections=None, keepalive_expiry=2),
-                trust_env=not endpoint.is_loopback,
-                # Loading certificates is slow, and plain HTTP on loopback meets none.
-                verify=not (endpoint.is_loopback and endpoint.url.startswith("http:")),
-                event_hooks={"request": [wire_clock.watch]},
-            ),
+            # No cap: waiting for a connection would read as server latency. Idle ones expire
+            # before uvicorn's 5 s, since reusing one as it closes would fail a request.
+            limits=httpx2.Limits(max_connections=None, keepalive_expiry=2),
+            trust_env=not endpoint.is_loopback,
+            # Loading certificates is slow, and plain HTTP on loopback meets none.
+            verify=not (endpoint.is_loopback and endpoint.url.startswith("http:")),
+            event_hooks={"request": [wire_clock.watch]},
         )
 
     async def complete(self, prompt: Sequence[int], max_tokens: int, **body: Any) -> Reply:
         """Continue token ids greedily, and check that the server read exactly those."""
         fields = {"prompt": prompt, "max_tokens": max_tokens} | body
-        reply = await self._send("/completions", fields, self._timeout)
+        reply = await self._send("/v1/completions", fields, self._timeout)
         if reply.prompt_tokens != len(prompt):
             raise self.invalid(
                 f"was sent {len(prompt)} prompt tokens, but usage.prompt_tokens is "
@@ -84,12 +85,12 @@ class Client:
     ) -> Reply:
         """Answer a chat greedily. `timeout` can only lengthen the arm's own."""
         fields = {"messages": messages, "max_tokens": max_tokens} | body
-        reply = await self._send("/chat/completions", fields, max(timeout, self._timeout))
+        reply = await self._send("/v1/chat/completions", fields, max(timeout, self._timeout))
         reply.text = final_answer(reply.text)
         return reply
 
     async def close(self) -> None:
-        await self._api.close()
+        await self._http.aclose()
 
     def invalid(self, problem: str, *, hung: bool = False, refused: bool = False) -> RequestError:
         message = f"the server for {self.name} {problem}"
@@ -98,7 +99,7 @@ class Client:
     async def post(self, route: str, body: dict[str, Any]) -> Any:
         """Return the JSON from one of an engine's own routes, given from the server's root."""
         async with self._checking(self._timeout):
-            return await self._json(self._root + route, {"model": self._model} | body)
+            return await self._json(route, {"model": self._model} | body)
 
     async def _send(self, route: str, fields: dict[str, Any], timeout: float) -> Reply:
         body = {"model": self._model, **GREEDY, **self._extra_body, **fields}
@@ -109,13 +110,13 @@ class Client:
                 reply = self._read(Reply(), await self._json(route, body))
         if reply.finish not in ("stop", "length"):
             raise self.invalid(f"did not finish its reply (finish_reason is {reply.finish!r})")
+        reply.cached_tokens = self._dialect.cached_tokens(body, reply.cached_tokens)
         reply.text = redact(reply.text.encode(errors="replace").decode())
         return reply
 
     @asynccontextmanager
     async def _checking(self, timeout: float) -> AsyncIterator[None]:
         import httpx2
-        import openai
 
         try:
             async with asyncio.timeout(timeout):
@@ -125,46 +126,49 @@ class Client:
                 f"timed out after {timeout:g} s. If it is only slow, raise server.request_timeout",
                 hung=True,
             ) from None
-        except openai.APIStatusError as error:
-            hint = ". Set KVGATE_API_KEY to its key" if error.status_code in (401, 403) else ""
-            cause = error_message(error.body or error.message)
-            raise self.invalid(
-                f"answered HTTP {error.status_code}: {cause}{hint}", refused=error.status_code < 500
-            ) from None
-        except (openai.APIConnectionError, httpx2.HTTPError) as error:
-            cause = one_line(str(error.__cause__ or error) or type(error).__name__, 300)
+        except httpx2.SSEError as error:
+            raise self._malformed(str(error)) from None
+        except httpx2.HTTPError as error:
+            cause = one_line(str(error) or type(error).__name__, 300)
             raise self.invalid(f"lost the connection ({cause})", hung=True) from None
-        except (ErrorFrame, openai.APIError) as error:
+        except ErrorFrame as error:
             raise self.invalid(
                 f"sent an error after HTTP 200: {one_line(str(error), 500)}"
             ) from None
         except json.JSONDecodeError as error:
             raise self._malformed(error.doc) from None
 
-    async def _json(self, route: str, body: dict[str, Any]) -> Any:
-        import httpx2
+    @asynccontextmanager
+    async def _response(self, route: str, body: dict[str, Any]) -> AsyncIterator[httpx2.Response]:
+        # Serialized here, since the clock starts when the first byte is written.
+        content = json.dumps(self._dialect.body(body), separators=(",", ":"), default=str)
+        headers = self._dialect.headers(body)
+        async with self._http.stream("POST", route, content=content, headers=headers) as response:
+            if response.is_success:
+                yield response
+                return
+            await response.aread()
+        status = response.status_code
+        cause = error_message(json_object(response.text) or response.text)
+        hint = ". Set KVGATE_API_KEY to its key" if status in (401, 403) else ""
+        raise self.invalid(f"answered HTTP {status}: {cause}{hint}", refused=status < 500)
 
-        response = await self._api.post(
-            route, cast_to=httpx2.Response, content=_encoded(body), options={"headers": _JSON}
-        )
+    async def _json(self, route: str, body: dict[str, Any]) -> Any:
+        async with self._response(route, body) as response:
+            await response.aread()
         # Some servers frame an error as an event, though no stream was asked for.
         text = response.text.strip().removeprefix("data:").partition("\n\ndata:")[0]
         return json.loads(text)
 
     async def _stream(self, route: str, body: dict[str, Any]) -> Reply:
-        import openai
+        import httpx2
 
-        reply, content = Reply(), _encoded(body | {"stream_options": {"include_usage": True}})
-        async with await self._api.post(
-            route,
-            cast_to=object,
-            content=content,
-            options={"headers": self._stream_headers},
-            stream=True,
-            stream_cls=openai.AsyncStream[object],
-        ) as frames:
-            async for frame in frames:
-                self._read(reply, frame, wire_clock.seconds())
+        reply = Reply()
+        counted = body | {"stream_options": {"include_usage": True}}
+        async with self._response(route, counted) as response:
+            async for event in httpx2.EventSource(response):
+                if event.data not in ("", "[DONE]"):
+                    self._read(reply, json.loads(event.data), wire_clock.seconds())
         return reply
 
     def _read(self, reply: Reply, data: object, seconds: float | None = None) -> Reply:
@@ -185,8 +189,3 @@ async def together(requests: Iterable[Awaitable[T]]) -> list[T]:
         if isinstance(outcome, BaseException):
             raise outcome
     return outcomes  # type: ignore[return-value]
-
-
-def _encoded(body: dict[str, Any]) -> bytes:
-    """Serialize before any clock starts. The typed methods would walk every token id in Python."""
-    return json.dumps(body, separators=(",", ":"), default=str).encode()

@@ -12,6 +12,7 @@ from syrupy.extensions.amber import AmberSnapshotExtension
 from tokenizers import Tokenizer, decoders, models
 
 from kvgate.model import Model
+from kvgate.replies import Reply
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=60, suppress_health_check=HealthCheck
@@ -107,6 +108,17 @@ def serve(byte_model):
     for server in servers:
         server.shutdown()
         server.server_close()
+
+
+@pytest.fixture
+def scripted_clock(monkeypatch):
+    """Take a stream's TTFT from its script, so that no noise decides whether records match it."""
+    read = Reply.read
+
+    def read_scripted(reply, data, seconds=None):
+        read(reply, data, reply.body.get("scripted_ttft", seconds))
+
+    monkeypatch.setattr(Reply, "read", read_scripted)
 
 
 @pytest.fixture

@@ -1,13 +1,18 @@
+import asyncio
+import json
 import math
 import random
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from project import scripted
 
 from kvgate.model import Model
 from kvgate.stats.divergence import top_k_kl
 from kvgate.workloads import prose
+from kvgate.workloads.drift.methods import replayed
 from kvgate.workloads.drift.workload import Drift, DriftSettings
 
 TABLE = {"lengths": [64], "positions": 8, "items": 16, "top": 12}
@@ -48,7 +53,12 @@ def test_lists_with_nothing_in_common_are_far_apart():
 
 @pytest.mark.parametrize(
     ("forces", "method"),
-    [("embedded", "forced decoding"), ("replay", "replay"), (None, "portable")],
+    [
+        ("embedded", "forced decoding"),
+        ("replay", "replay"),
+        ("processor", "processor"),
+        (None, "portable"),
+    ],
 )
 def test_each_method_finds_the_same_drift_and_is_named(drift, forces, method):
     run = drift(reference={"forces": forces}, forces=forces, drift=0.1)
@@ -128,3 +138,64 @@ def test_a_users_documents_count_once_each(drift, project):
 
 def test_generated_document(smol, snapshot):
     assert smol.decode(Drift(DriftSettings(**TABLE), smol, 200).item(0).prompt) == snapshot
+
+
+def launched(project, *flags, table=TABLE, **script):
+    arms = {"auto": scripted(**script), "fp8": scripted(drift=0.1, **script)}
+    arms["int4_kivi"] = scripted(drift=0.15, **script)
+    project.profile(needle=False, drift=table, arms=arms)
+    return project.run(*flags)
+
+
+def methods(run):
+    return [cell["notes"][0].removeprefix("method: ").partition(" (")[0] for cell in run.cells]
+
+
+@pytest.mark.parametrize(
+    ("script", "method"),
+    [
+        ({"forces": "processor", "old_route": True}, "forced decoding by a logits processor"),
+        ({"forces": "replay", "old_route": True}, "forced decoding by trace replay"),
+        ({"forces": "processor", "processed_logprobs": True}, "portable"),
+    ],
+)
+def test_an_older_vllm_is_read_by_the_best_method_that_it_has(project, script, method):
+    run = launched(project, **script)
+    assert (run.verdicts, methods(run)) == (["pass"], [method])
+
+
+def test_a_forced_token_that_displaced_the_kth_is_not_taken_for_it():
+    top = [{"token": f"token_id:{t}", "logprob": p} for t, p in ((9, -30), (1, -0.5), (2, -2))]
+    content = [{"token": "token_id:9", "top_logprobs": top}] * 2
+
+    async def post(route, body):
+        return {"choices": [{"logprobs": {"content": content}}]}
+
+    assert asyncio.run(replayed(SimpleNamespace(post=post), [5], [9, 9], 3)) == [
+        {"1": -0.5, "2": -2}
+    ]
+
+
+def test_a_portable_baseline_keeps_its_method_beside_an_arm_that_has_none(project):
+    assert launched(project, "--update-baselines").code == 0
+    stored = json.loads(project.baseline("fp8", "drift-64").read_text())
+    assert stored["items"][0]["metrics"]["method"] == 2  # as version 1 numbers it
+
+    run = launched(project, "--kv=fp8,int4_kivi", forces="processor")
+    assert run.verdicts == ["pass"] * 2
+    assert methods(run) == ["portable", "forced decoding by a logits processor"]
+    assert run.cells[0]["checks"][1]["name"] == "regression"
+    assert "--update-baselines moves it" in run.text
+
+
+def test_a_replayed_baseline_holds_a_server_that_is_forced_in_another_way(project):
+    assert launched(project, "--update-baselines", forces="replay").code == 0
+    assert launched(project, forces="processor").checks["regression"]["verdict"] == "pass"
+
+
+def test_a_wide_top_raises_the_servers_limit(project):
+    run = launched(project, table=TABLE | {"top": 50}, forces="processor")
+    assert (run.verdicts, run.cell["servers"]["fp8"]["flags"][-2:]) == (
+        ["pass"],
+        ["--max-logprobs", "50"],
+    )

@@ -76,3 +76,47 @@ def test_boundaries_still_go_red_on_a_server_with_no_pages(project, serve):
     assert project.run(
         f"--kv-url={serve('fp8', block=1, tile=128, breaks='boundary').url}"
     ).verdicts == ["fail"]
+
+
+@pytest.mark.parametrize(
+    "script",
+    [{"omits_zero": True}, {"ranks": 2}, {"shared_opening": 3}, {"capacity": 14_700}],
+    ids=["no count of zero", "data parallel", "pages of one token", "sliding windows"],
+)
+def test_a_healthy_server_of_another_kind_passes(project, script):
+    assert run_probes(project, "warm", "bursts", "wrap", **script).verdicts == ["pass"] * 3
+
+
+def test_a_pool_that_is_larger_than_stated_is_still_wrapped(project):
+    assert run_probes(project, "wrap", capacity=14_700, breaks="wrap").verdicts == ["fail"]
+
+
+def test_a_shared_opening_is_no_hit(project):
+    run = run_probes(project, "warm", shared_opening=3, pool=1)
+    assert run.checks["hit"]["verdict"] == "fail"
+
+
+def test_a_salt_that_is_ignored_is_an_error_unless_the_engine_has_another_way(project, serve):
+    run_probes(project, "bursts", ignores_salt=True).assert_error("no request can be made cold")
+    llamacpp = serve("fp8", ignores_salt=True, llamacpp=True)
+    assert project.run(f"--kv-url={llamacpp.url}").verdicts == ["pass"]
+    assert {body["repeat_penalty"] for body in llamacpp.requests} == {1}
+
+
+def test_a_hybrid_model_is_gated_as_its_vllm_serves_it(project):
+    hybrid = {"labels": {"mamba_block_size": 3000}, "caching": False, "cached": None}
+    run = run_probes(project, "warm", "wrap", **hybrid)
+    assert run.verdicts == ["pass"] * 2
+    assert "no request was warm" in run.text
+
+
+def test_small_chunks_rise_to_the_models_floor(project):
+    run = run_probes(project, "chunks", chunk_floor=100)
+    assert run.verdicts == ["pass"]
+    assert "was started with chunks of 100" in run.text
+    run_probes(project, "chunks", chunk_floor=300).assert_error("the whole prompt in a chunk")
+
+
+def test_sides_whose_chunks_are_equal_prove_nothing(project):
+    capped = "Chunked prefill is enabled with max_num_batched_tokens=64."
+    run_probes(project, "chunks", log=capped).assert_error("no larger than the small ones")

@@ -1,5 +1,6 @@
 from types import SimpleNamespace
 
+from kvgate.profiles.schema import Arm
 from kvgate.servers import ENGINES
 
 
@@ -21,3 +22,11 @@ def test_the_main_models_growing_cache_is_the_one_attested():
     )
     facts = ENGINES["llamacpp"].facts(SimpleNamespace(get_json=lambda route: {}), log)
     assert (facts["kv_dtype"], facts["bytes_per_token"]) == ("q8_0", 48 * 256)
+
+
+def test_the_micro_batch_is_attested_as_clamped_and_not_left_to_be():
+    log = "llama_context: n_batch       = 64\nllama_context: n_ubatch      = 64\n"
+    engine = ENGINES["llamacpp"]
+    assert engine.facts(SimpleNamespace(get_json=lambda route: {}), log)["chunk"] == "64"
+    flags = engine.flags(Arm(name="f16", kv="f16", reference="f16", chunk_size=4096))
+    assert flags[flags.index("--batch-size") + 1] == "4096"

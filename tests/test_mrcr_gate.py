@@ -35,6 +35,8 @@ def dataset(project):
 def test_the_grader_is_difflib_bit_for_bit(reply, answer):
     expected = difflib.SequenceMatcher(None, reply, answer).ratio()
     assert asyncio.run(grade_mrcr(f"\n\nPRE{reply}", f"PRE{answer}", "PRE")) == expected
+    assert asyncio.run(grade_mrcr(f"PRE{reply}", f"PRE{answer}", "PRE", strip=False)) == expected
+    assert asyncio.run(grade_mrcr(f"\nPRE{reply}", f"PRE{answer}", "PRE", strip=False)) == 0
     assert asyncio.run(grade_mrcr(f"x PRE{reply}", f"PRE{answer}", "PRE")) == 0
 
 

@@ -11,9 +11,11 @@ from kvgate.measure.measurement import Measurement
 from kvgate.model import Model
 from kvgate.plugin.collecting import add_selection_arguments, collect
 from kvgate.profiles.schema import Arm
-from kvgate.reports.figures import subject
+from kvgate.reports.figures import describe_server, subject
 from kvgate.servers import ENGINES, hardware
-from kvgate.servers.launched import check_launchable, may_be_refused
+from kvgate.servers.attestation import served_by_plugin
+from kvgate.servers.launched import check_launchable
+from kvgate.servers.pool import Pool
 from kvgate.servers.url import UrlServer
 from kvgate.text import one_line, printable
 
@@ -31,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
     problems: set[str] = set()
     for what, check in _checks(cells):
         try:
-            print(one_line(f"ok   {what}: {check()}"), flush=True)
+            print(printable(f"ok   {what}: {check()}"), flush=True)
         except KvgateError as error:
             cause = "as above" if str(error) in problems else str(error)
             problems.add(str(error))
@@ -42,29 +44,38 @@ def run(args: argparse.Namespace) -> int:
 
 def _checks(cells: list[Measurement]) -> Iterator[Check]:
     model = cells[0].bench.selection.model
+    pool = cells[0].bench.pool
     arms = {arm.key: arm for pair in cells[0].bench.selection.pairs for arm in pair}
     for key, arm in arms.items():
-        yield f"engine of {key}", partial(_engine, arm, model)
+        yield f"engine of {key}", partial(_engine, arm, model, pool)
     if launched := [arm for arm in arms.values() if arm.url is None]:
         yield "GPU", partial(_gpu, launched, cells[0].bench.selection.profile.devices)
     if not all(cell.spec.workload.is_timing for cell in cells):
         yield "model", lambda: f"{model.identity()['model']}, and its tokenizer loads"
     for cell in cells:
-        yield f"data and baselines of {cell.result.cell} on {cell.result.arm}", partial(_cell, cell)
+        yield f"{cell.result.cell} on {cell.result.arm}", partial(_cell, cell)
 
 
-def _engine(arm: Arm, model: Model) -> str:
+def _engine(arm: Arm, model: Model, pool: Pool) -> str:
     if arm.url is not None:
         server = UrlServer(arm, arm.url, model)
-        return "; ".join(["the URL answers", *server.notes()])
+        return "; ".join(["the URL answers", describe_server(server.attestation), *server.notes()])
     check_launchable(arm, model)
-    if may_be_refused(arm, model):
-        raise MeasurementError(
-            f"the installed {arm.engine} does not list the format {arm.kv!r}. Unless a plugin adds "
-            f"it, set `executable` in [arms.{arm.name}] to a fork that has it."
-        )
-    unproved = "; only a start can show that it imports from its `source`" * bool(arm.source)
-    return f"{arm.engine} is installed{unproved}"
+    installed = pool.installation(arm)
+    name = f"{arm.engine} {installed.version or '(version unknown)'}"
+    formats = ", ".join(installed.formats) or "unknown"
+    if installed.lacks(arm.kv):
+        raise MeasurementError(f"{name} has {formats}.\n{ENGINES[arm.engine].how_to_add(arm)}")
+    lines = [name, f"its formats: {formats}"]
+    added = {kv: plugin for kv, plugin in installed.plugins.items() if kv not in installed.formats}
+    for plugin in dict.fromkeys(added.values()):
+        names = ", ".join(kv for kv in added if added[kv] == plugin)
+        lines.append(f"the plugin {plugin.name} adds, if it knows this version: {names}")
+    if arm.source and arm.kv in added:
+        raise MeasurementError(served_by_plugin(arm, added[arm.kv].name))
+    if arm.source:
+        lines.append("only a start can show that it imports from its `source`")
+    return "\n       ".join(lines)
 
 
 def _gpu(arms: list[Arm], devices: list[str]) -> str:
@@ -83,7 +94,11 @@ def _gpu(arms: list[Arm], devices: list[str]) -> str:
 def _cell(cell: Measurement) -> str:
     workload, stored = cell.spec.workload, cell.stored
     cell.check_ahead()
-    if not workload.keeps_baselines:
-        return f"{workload.budget} items"
-    own = f"baseline of {stored.baseline.date}" if stored.baseline else "no baseline yet"
-    return f"{workload.budget} items, {own}"
+    parts = [f"{workload.budget} items"]
+    if workload.keeps_baselines:
+        parts.append(
+            f"baseline of {stored.baseline.date}" if stored.baseline else "no baseline yet"
+        )
+    if workload.needs_server and cell.spec.arm.url is None:
+        parts.append(f"will use {workload.uses(cell.bench.pool.installation(cell.spec.arm))}")
+    return ", ".join(parts)

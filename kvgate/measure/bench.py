@@ -34,10 +34,10 @@ class Bench:
         self.has_leased = False
         self.cells_in_run = 1
         """On every device: they share the chance of a false FAIL."""
-        self._records: dict[tuple[str, str], Record] = defaultdict(Record)
+        self._records: dict[tuple[str, str, str], Record] = defaultdict(Record)
 
     def record(self, arm: Arm, workload: Workload[Any]) -> Record:
-        return self._records[arm.key, workload.name]
+        return self._records[arm.key, workload.name, workload.method]
 
     def lease(self, workload: Workload[Any], arms: Sequence[Arm]) -> list[Server]:
         with self.clock.waiting():
@@ -60,7 +60,8 @@ class Bench:
         arm, record = server.arm, self.record(server.arm, workload)
         if record.journal is not None:
             return
-        key = digest([identity, server.configuration()])
+        method = [workload.method] if workload.method else []
+        key = digest([identity, server.configuration(), *method])
         record.journal = Journal(self._journals, arm.key, workload.name, key)
         if self.selection.flags.resume:
             record.observations |= (found := record.journal.read())

@@ -51,6 +51,7 @@ class Measurement:
         self.spec, self.bench, self.run = spec, bench, run
         self._selection, self._workload = bench.selection, spec.workload
         self._rows: list[Row] = []
+        bench.pool.needs |= spec.workload.needs
         self.result = blank_result(self._selection, spec)
         self.result.rerun = rerun
         self.measured = False
@@ -76,7 +77,10 @@ class Measurement:
         self._workload.prepare(self.bench.progress)
         self._selection.check_budget(self.spec)
         self.result.budget = self._workload.budget
-        return Stored(self._selection, self.spec, self.bench.device)
+        stored = Stored(self._selection, self.spec, self.bench.device)
+        if stored.baseline:
+            self._workload.continue_from(stored.baseline.items)
+        return stored
 
     def check_ahead(self) -> None:
         """Raise for everything that can be found wrong before a server starts."""
@@ -130,6 +134,10 @@ class Measurement:
             rounds.record_ahead(self)
         while len(self._rows) < self._workload.budget and not judge.settled:
             self._advance(judge)
+        if self._workload.change_method(self._rows):
+            self._rows.clear()
+            self._measure()
+            return
         result = self.result
         result.checks, result.error = judge.conclude(), None
         self._workload.describe(result, self._rows)

@@ -13,9 +13,10 @@ from kvgate.servers.attestation import Attestation, storage
 def on_baselines(spec: CellSpec, stored: Stored, found: Attestation | None) -> Iterator[str]:
     if stored.committed:
         made = stored.committed.provenance
+        plugin = f" with the plugin {made.kv_plugin}" if made.kv_plugin else ""
         yield (
             f"{spec.reference.name} was not run: its scores are the baseline of "
-            f"{stored.committed.date} ({made.engine} {made.version or ''}, {made.hardware})"
+            f"{stored.committed.date} ({made.engine} {made.version or ''}{plugin}, {made.hardware})"
         )
     if stored.baseline is None:
         if spec.workload.keeps_baselines and not stored.updating:

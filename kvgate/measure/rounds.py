@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 from kvgate.errors import KvgateError, MeasurementError
 from kvgate.measure.asking import Pair
 from kvgate.profiles.schema import Arm
-from kvgate.servers.launched import may_be_refused
 
 if TYPE_CHECKING:
     from kvgate.measure.measurement import Measurement
@@ -25,7 +24,7 @@ def record_ahead(cell: Measurement) -> None:
         if each.unreferenced(0, _round(each))
     ]
     # Finding out that a format needs a fork must not cost the reference's whole round.
-    if needy and spec.arm.url is None and may_be_refused(spec.arm, bench.selection.model):
+    if needy and spec.arm.url is None and bench.pool.installation(spec.arm).lacks(spec.arm.kv):
         cell.lease([spec.arm])
     for each in sorted(needy, key=lambda each: bool(each.spec.reference.variant)):
         _record(each, each.spec.reference, each.unreferenced(0, _round(each)))

@@ -149,7 +149,7 @@ def describe_server(found: Attestation) -> str:
     parts = [
         f"{found.engine} {found.version or ''}".strip(),
         f"model {found.model or 'unverified'}",
-        f"KV dtype {found.kv_dtype or 'unverified'}",
+        f"KV dtype {found.kv_dtype or 'unverified'}{_origin(found)}",
         f"backend {found.backend or 'unverified'}",
         f"KV capacity {f'{capacity:,} tokens' if capacity else 'unverified'}",
     ]
@@ -160,6 +160,14 @@ def describe_server(found: Attestation) -> str:
     else:
         parts.append(f"source {found.source or 'unverified'}")
     return ", ".join(parts)
+
+
+def _origin(found: Attestation) -> str:
+    if found.kv_plugin:
+        return f" (from the plugin {found.kv_plugin})"
+    if found.kv_built_in is None:
+        return ""
+    return " (built in)" if found.kv_built_in else " (not among the built-in ones)"
 
 
 def notes(run: RunResult) -> list[str]:

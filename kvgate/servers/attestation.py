@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from kvgate.profiles.schema import Arm
 
 _FULL_PRECISION = {"auto", "bfloat16", "float16", "float32", "bf16", "f16", "f32"}
+# Baselines from before these were attested have not changed for lacking them.
+_NOT_ALWAYS_STORED = {"kv_built_in", "hybrid", "chunk"}
 _LEAST_GAIN = 1.05
 _ALIASES = {"fp8": "fp8_e4m3", "fp8_ds_mla": "fp8_e4m3", "nvfp4_ds_mla": "nvfp4"}
 
@@ -25,12 +27,18 @@ class Attestation(BaseModel):
     version: str | None = None
     model: str | None = None
     kv_dtype: str | None = None
+    kv_built_in: bool | None = None
+    """Whether the source that the server imported lists the format."""
+    kv_plugin: str | None = None
+    """The name and version of the plugin that serves the format."""
     backend: str | None = None
     kv_capacity_tokens: int | None = None
     bytes_per_token: float | None = None
     max_context: int | None = None
     block_size: int | None = None
     prefix_caching: bool | None = None
+    hybrid: bool | None = None
+    """The model has state-space layers beside attention."""
     chunk: int | None = None
     hardware: str | None = None
     source: str | None = None
@@ -58,6 +66,7 @@ class Attestation(BaseModel):
             f"{name} {_shown(before[name])} -> {_shown(now[name])}"
             for name in now
             if before[name] != now[name]
+            if before[name] is not None or name not in _NOT_ALWAYS_STORED
         ]
 
 
@@ -83,11 +92,21 @@ def check_arm(arm: Arm, found: Attestation) -> None:
             f"the KV dtype did not take effect: {arm.key} asks for {arm.kv}, but its server "
             f"runs {found.kv_dtype}. {fix}"
         )
+    if arm.source is not None and found.kv_plugin:
+        raise MeasurementError(served_by_plugin(arm, found.kv_plugin))
     if arm.backend and found.backend and arm.backend.upper() not in found.backend.split("+"):
         raise MeasurementError(
             f"the backend did not take effect: {arm.key} asks for {arm.backend}, but its server "
             f"runs {found.backend}. Choose one that this hardware and KV dtype support."
         )
+
+
+def served_by_plugin(arm: Arm, plugin: str) -> str:
+    return (
+        f"{arm.key} declares a source, but its format {arm.kv} is served by the plugin {plugin}, "
+        "so that source is not what would be gated. Check out the branch that adds the format, "
+        "or remove `source` to gate the plugin."
+    )
 
 
 def check_capacity(arm: Arm, found: Attestation, reference: Arm, theirs: Attestation) -> None:

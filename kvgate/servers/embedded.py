@@ -8,10 +8,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from kvgate import __version__
 from kvgate.embedded import FORMATS
 from kvgate.errors import MeasurementError
 from kvgate.servers.chunks import ChunkRecords, InReply
 from kvgate.servers.engine import Engine, options
+from kvgate.servers.installation import Installation
+from kvgate.servers.needs import Needs
 
 if TYPE_CHECKING:
     from kvgate.model import Model
@@ -49,10 +52,18 @@ class Embedded(Engine):
     def needs_gpu(self, arm: Arm) -> bool:
         return any(word.endswith("cuda") for word in arm.args)
 
+    def survey(self, arm: Arm, command: list[str], env: dict[str, str]) -> Installation:
+        return Installation(
+            version=None if arm.executable else __version__,
+            formats=list(dict.fromkeys([*FORMATS, arm.kv])),  # the arm may name a class of its own
+            forced_decoding="forced decoding",
+            chunk_records="the engine's timers",
+        )
+
     def chunk_records(self, arm: Arm, log: Path) -> ChunkRecords:
         return InReply()
 
-    def environment(self) -> dict[str, str]:
+    def environment(self, needs: Needs) -> dict[str, str]:
         return {
             # glibc would hand each large temporary back to the kernel, and fault it in again.
             "MALLOC_MMAP_THRESHOLD_": str(32 << 20),

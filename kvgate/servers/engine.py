@@ -7,15 +7,23 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from kvgate.errors import MeasurementError
+from kvgate.errors import MeasurementError, suggest
 from kvgate.servers.chunks import ChunkRecords
+from kvgate.servers.dialect import Dialect
+from kvgate.servers.installation import Installation, find_package
+from kvgate.servers.needs import Needs
 
 if TYPE_CHECKING:
     from kvgate.model import Model
     from kvgate.profiles.schema import Arm
     from kvgate.servers.endpoint import Endpoint
+
+
+class Amendment(NamedTuple):
+    arm: Arm
+    note: str
 
 
 class Engine(ABC):
@@ -29,8 +37,6 @@ class Engine(ABC):
     chunk_flags: tuple[str, ...] = ()
     """In an arm's `args`, these would override its `chunk_size`."""
     no_prefix_cache_flag: str | None = None
-    hangs_up_after_stream = False
-    """It does so unannounced, so a request that reused the connection could be lost."""
 
     @property
     @abstractmethod
@@ -52,8 +58,25 @@ class Engine(ABC):
     def facts(self, endpoint: Endpoint, log: str) -> dict[str, Any]:
         """Return the fields of Attestation that the server or its log give evidence for."""
 
-    def environment(self) -> dict[str, str]:
+    def environment(self, needs: Needs) -> dict[str, str]:
         return {}
+
+    def equip(self, arm: Arm, needs: Needs) -> Arm:
+        """Return the arm with any flags that the selected gates need."""
+        return arm
+
+    def amend(self, arm: Arm, log: str) -> Amendment | None:
+        """After a failed start: return the arm less what it was refused, if it can do without."""
+        return None
+
+    def dialect(self, endpoint: Endpoint) -> Dialect:
+        return Dialect()
+
+    def survey(self, arm: Arm, command: list[str], env: dict[str, str]) -> Installation:
+        """Look at what `command` would run."""
+        found = find_package(self.package, command, env) if self.package else Installation()
+        found.formats = self.listed_formats(found)
+        return found
 
     def chunk_records(self, arm: Arm, log: Path) -> ChunkRecords:
         return ChunkRecords()
@@ -65,12 +88,22 @@ class Engine(ABC):
     def needs_gpu(self, arm: Arm) -> bool:
         return False
 
-    def seems_to_lack(self, kv: str, program: Path) -> bool:
-        return False
+    def listed_formats(self, installed: Installation) -> list[str]:
+        """Read the formats from the engine's source, if a fork could have changed them."""
+        return []
 
-    def explain_death(self, arm: Arm, log: str, source: Path | None) -> str | None:
+    def how_to_add(self, arm: Arm) -> str:
+        """Return the fix for a format that the installed engine lacks."""
+        return f"This {arm.engine} has no KV format {arm.kv!r}. {suggest(arm.kv, self.formats)}"
+
+    def explain_death(self, arm: Arm, log: str, formats: list[str]) -> str | None:
         """Return the fix for a start-up failure that this engine is known for."""
         return None
+
+
+def flag_name(word: str) -> str:
+    """Return `--max-len` for `--max_len=8` too."""
+    return word.partition("=")[0].replace("_", "-")
 
 
 def options(values: dict[str, object]) -> list[str]:

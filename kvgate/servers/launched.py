@@ -10,6 +10,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
 
 from kvgate.errors import MeasurementError
@@ -17,10 +18,12 @@ from kvgate.model import Model, digest
 from kvgate.profiles.finding import find_program
 from kvgate.profiles.schema import Arm
 from kvgate.servers import ENGINES, hardware, logs
-from kvgate.servers.attestation import Attestation, check_arm
+from kvgate.servers.attestation import Attestation, check_arm, storage
 from kvgate.servers.chunks import ChunkRecords
 from kvgate.servers.endpoint import Endpoint
-from kvgate.servers.engine import expand
+from kvgate.servers.engine import Amendment, expand
+from kvgate.servers.installation import Installation
+from kvgate.servers.needs import NO_NEEDS, Needs
 from kvgate.servers.process import ServerProcess, free_port
 from kvgate.servers.server import Server, card_facts
 from kvgate.servers.source import SourceWitness
@@ -31,10 +34,17 @@ _ENGINE_VARIABLE = re.compile(
 )
 
 
+class Refused(MeasurementError):
+    """A start failed for something that the arm can do without."""
+
+    def __init__(self, message: str, amendment: Amendment) -> None:
+        super().__init__(message)
+        self.amendment = amendment
+
+
 def command_line(arm: Arm, model: Model, port: int, served_name: str) -> list[str]:
-    engine = ENGINES[arm.engine]
-    own = [expand(word, f"the executable of {arm.name}") for word in arm.executable or []]
-    return [*(own or engine.executable), *engine.address(model, port, served_name), *_flags(arm)]
+    address = ENGINES[arm.engine].address(model, port, served_name)
+    return [*_executable(arm), *address, *_flags(arm)]
 
 
 def check_launchable(arm: Arm, model: Model) -> None:
@@ -44,24 +54,31 @@ def check_launchable(arm: Arm, model: Model) -> None:
     ENGINES[arm.engine].check_installed(arm)
 
 
-def may_be_refused(arm: Arm, model: Model) -> bool:
-    """Whether the installed engine seems to lack the arm's format. Only a start can tell."""
-    program = _program(arm, command_line(arm, model, 0, "")[0], _environment(arm))
-    return ENGINES[arm.engine].seems_to_lack(arm.kv, Path(program))
+def survey(arm: Arm) -> Installation:
+    """Look at the arm's engine as it is installed. Only a start can prove what this suggests."""
+    env = _environment(arm)
+    program, *words = _executable(arm)
+    return ENGINES[arm.engine].survey(arm, [_program(arm, program, env), *words], env)
 
 
 class LaunchedServer(Server):
     def __init__(
-        self, arm: Arm, model: Model, log: Path, tick: Callable[[], None], device: str | None = None
+        self,
+        arm: Arm,
+        model: Model,
+        log: Path,
+        tick: Callable[[], None],
+        device: str | None = None,
+        needs: Needs = NO_NEEDS,
     ) -> None:
         super().__init__(arm)
         self.log = log
+        self.amendments: list[str] = []
         self._engine, self._source = ENGINES[arm.engine], _declared_source(arm)
-        self.hangs_up_after_stream = self._engine.hangs_up_after_stream
         # The unique name proves that the server which answers on the port is this one.
         port, served_name = free_port(), f"kvgate-{arm.name}-{secrets.token_hex(4)}"
         self.endpoint = Endpoint(f"http://127.0.0.1:{port}", served_name)
-        command, env = command_line(arm, model, port, served_name), _environment(arm)
+        command, env = command_line(arm, model, port, served_name), _environment(arm, needs)
         if device is not None and "CUDA_VISIBLE_DEVICES" not in arm.env:
             env["CUDA_VISIBLE_DEVICES"] = device
         command[0] = _program(arm, command[0], env)
@@ -79,6 +96,7 @@ class LaunchedServer(Server):
         try:
             card = self._wait_until_ready(tick)
             self.attestation = self.attest(card, model, env)
+            self.dialect = self._engine.dialect(self.endpoint)
         except BaseException:
             self.stop()
             raise
@@ -93,8 +111,17 @@ class LaunchedServer(Server):
     def configuration(self) -> object:
         own = _own_environment(self.arm)
         inherited = {k: v for k, v in os.environ.items() if _ENGINE_VARIABLE.match(k)}
-        launch = self.arm.executable, _flags(self.arm), inherited | own, self._witness.stamps()
+        plugins = self._installed.plugins.values() if self.attestation.kv_plugin else ()
+        stamps = self._witness.stamps(*{plugin.folder for plugin in plugins})
+        launch = self.arm.executable, _flags(self.arm), inherited | own, stamps
         return super().configuration(), launch
+
+    def notes(self) -> list[str]:
+        return [f"{self.arm.key} was {note}" for note in self.amendments]
+
+    @cached_property
+    def _installed(self) -> Installation:
+        return survey(self.arm)
 
     def stop(self) -> None:
         self._process.stop()
@@ -109,8 +136,10 @@ class LaunchedServer(Server):
             if self._is_serving() and (card := self.endpoint.models().get(self.endpoint.model)):
                 return card
             if cause := self.post_mortem(patience=0.1):
-                source = next(iter(self._witness.imported()), None)
-                fix = self._engine.explain_death(self.arm, logs.read_log(self.log), source)
+                log = logs.read_log(self.log)
+                if amendment := self._engine.amend(self.arm, log):
+                    raise Refused(cause, amendment)
+                fix = self._engine.explain_death(self.arm, log, self._formats())
                 raise MeasurementError(f"{fix}\n{cause}" if fix else cause)
             if time.monotonic() > deadline:
                 raise MeasurementError(
@@ -141,6 +170,9 @@ class LaunchedServer(Server):
                 f"the server for {self.arm.key} shows its KV dtype neither in its metrics nor in "
                 "its log, so nothing proves that it took effect. Remove any flag that hides them."
             )
+        if formats := self._formats():
+            is_listed = storage(found.kv_dtype) in map(storage, formats)
+            found.kv_built_in = is_listed and not found.kv_plugin
         check_arm(self.arm, found)
         on_cpu = facts.get("device") == "cpu" or "CPU" in (found.backend or "")
         name = (
@@ -150,6 +182,11 @@ class LaunchedServer(Server):
         )
         return found.with_facts({"model": found.model and model.label, "hardware": name})
 
+    def _formats(self) -> list[str]:
+        """Return those that the imported source lists."""
+        folder = next(iter(self._witness.imported()), None)
+        return self._engine.listed_formats(Installation(folder=folder))
+
     def _check_source(self, *, ready: bool) -> None:
         if self._source is not None:
             self._witness.check(self.arm.key, self._source, ready=ready)
@@ -157,6 +194,11 @@ class LaunchedServer(Server):
     def _with_log(self, problem: str) -> str:
         cause = logs.cause_in(logs.read_log(self.log, tail=True))
         return f"{problem}. Its log says:\n{cause}\nThe whole log is {self.log}"
+
+
+def _executable(arm: Arm) -> list[str]:
+    own = [expand(word, f"the executable of {arm.name}") for word in arm.executable or []]
+    return own or ENGINES[arm.engine].executable
 
 
 def _flags(arm: Arm) -> list[str]:
@@ -184,11 +226,11 @@ def _own_environment(arm: Arm) -> dict[str, str]:
     return {name: expand(value, f"env.{name} of {arm.name}") for name, value in arm.env.items()}
 
 
-def _environment(arm: Arm) -> dict[str, str]:
+def _environment(arm: Arm, needs: Needs = NO_NEEDS) -> dict[str, str]:
     own = _own_environment(arm)
     for name in filter(is_secret_name, own):
         remember_secret(own[name])
-    env = {**os.environ, "PYTHONUNBUFFERED": "1", **ENGINES[arm.engine].environment(), **own}
+    env = {**os.environ, "PYTHONUNBUFFERED": "1", **ENGINES[arm.engine].environment(needs), **own}
     env.pop("VLLM_API_KEY", None)  # it would lock kvgate out of its own loopback server
     return env
 

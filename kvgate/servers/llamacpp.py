@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from kvgate.errors import MeasurementError
 from kvgate.files import MIB
+from kvgate.servers.dialect import Body, Dialect
 from kvgate.servers.engine import Engine, expand, options
+from kvgate.servers.installation import Installation, version_output
 
 if TYPE_CHECKING:
     from kvgate.model import Model
@@ -21,12 +23,32 @@ _CACHE_LINE = re.compile(
 )
 _WINDOW_CACHE = re.compile(r"creating +SWA KV cache.*? seqs\)", re.S)
 _DEVICE_LINE = re.compile(r"(\S+) KV buffer size")
+_MICRO_BATCH_LINE = re.compile(r"\bn_ubatch += (\d+)")
+_USUAL_BATCH = 2048
+
+
+class LlamaCppDialect(Dialect):
+    def __init__(self) -> None:
+        super().__init__()
+        self._salts: set[str] = set()
+
+    def body(self, body: Body) -> Body:
+        own = {"repeat_penalty": body.get("repetition_penalty", 1)}
+        # It ignores a salt, so the first request under each is told to reuse nothing.
+        salt = body.get("cache_salt")
+        if salt is not None and salt not in self._salts:
+            self._salts.add(salt)
+            own["cache_prompt"] = False
+        return own | body
+
+    def headers(self, body: Body) -> dict[str, str]:
+        # It hangs up unannounced after a stream, so a request that reused the line could be lost.
+        return {"Connection": "close"} if body.get("stream") else {}
 
 
 class LlamaCpp(Engine):
     how_to_install = "Install llama.cpp, or set `executable` to its `llama-server`."
     chunk_flags = ("--ubatch-size", "-ub")
-    hangs_up_after_stream = True
 
     @property
     def formats(self) -> Collection[str]:
@@ -48,6 +70,8 @@ class LlamaCpp(Engine):
             "--parallel": arm.concurrency,
             "--ctx-size": arm.max_context and arm.max_context * arm.concurrency,
             "--ubatch-size": arm.chunk_size,
+            # It clamps the micro-batch to the batch.
+            "--batch-size": (arm.chunk_size or 0) > _USUAL_BATCH and arm.chunk_size,
             "-lv": 4,  # the level at which it logs its cache's types
         }
         return options(values)
@@ -58,6 +82,13 @@ class LlamaCpp(Engine):
                 f"{arm.key} has no GGUF file. Set `weights` in [server] to the model's own."
             )
 
+    def dialect(self, endpoint: Endpoint) -> Dialect:
+        return LlamaCppDialect()
+
+    def survey(self, arm: Arm, command: list[str], env: dict[str, str]) -> Installation:
+        version = re.search(r"version: (.+)", version_output(command, env))
+        return Installation(version[1] if version else None, formats=list(self.formats))
+
     def facts(self, endpoint: Endpoint, log: str) -> dict[str, Any]:
         props = endpoint.get_json("/props")
         settings = props.get("default_generation_settings")
@@ -65,6 +96,8 @@ class LlamaCpp(Engine):
         facts = {"version": props.get("build_info"), "max_context": context}
         # A draft model has a cache of its own, and a sliding window's does not grow.
         log = _WINDOW_CACHE.sub("", log.partition("loading draft model")[0])
+        if sizes := _MICRO_BATCH_LINE.findall(log):
+            facts["chunk"] = sizes[-1]
         # Its pool is sized in tokens, so a format shows in the bytes and not in the capacity.
         if caches := _CACHE_LINE.findall(log):
             mib, cells, streams, keys, values = caches[-1]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import secrets
 import time
+from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -12,7 +13,11 @@ from kvgate.errors import MeasurementError
 from kvgate.files import slug
 from kvgate.model import Model
 from kvgate.profiles.schema import Arm
-from kvgate.servers.launched import LaunchedServer
+from kvgate.servers import ENGINES
+from kvgate.servers.engine import Amendment
+from kvgate.servers.installation import Installation
+from kvgate.servers.launched import LaunchedServer, Refused, survey
+from kvgate.servers.needs import Needs
 from kvgate.servers.server import Server
 from kvgate.servers.url import UrlServer
 
@@ -31,6 +36,10 @@ class Pool:
         self._together, self._device = together, device
         self._running: dict[str, Server] = {}
         self._refusals: dict[str, str] = {}
+        self._amendments: dict[str, list[Amendment]] = defaultdict(list)
+        self._installed: dict[str, Installation] = {}
+        self.needs = Needs()
+        """Of every selected cell, since they share the servers."""
 
     def fit_together(self, *arms: Arm) -> bool:
         return self._together or sum(arm.url is None for arm in arms) <= 1
@@ -47,6 +56,11 @@ class Pool:
         """A server that could not start is not tried again: that would only cost time."""
         if arm.key in self._refusals:
             raise MeasurementError(self._refusals[arm.key])
+
+    def installation(self, arm: Arm) -> Installation:
+        if arm.name not in self._installed:
+            self._installed[arm.name] = survey(arm)
+        return self._installed[arm.name]
 
     def post_mortem(self, key: str, *, hung: bool) -> str | None:
         """After a failed request: say why the server died, and replace a dead or hung one."""
@@ -80,10 +94,17 @@ class Pool:
         log = self._logs / f"{slug(arm.key)}-{stamp}.log"
         status = f"starting {arm.engine} for {arm.key}"
         self._progress(status)
+        amendments = self._amendments[arm.key]
+        launch = amendments[-1].arm if amendments else ENGINES[arm.engine].equip(arm, self.needs)
         try:
-            return LaunchedServer(
-                arm, self._model, log, lambda: self._progress(status), self._device
+            server = LaunchedServer(
+                launch, self._model, log, lambda: self._progress(status), self._device, self.needs
             )
+        except Refused as refusal:
+            amendments.append(refusal.amendment)
+            return self._start(arm)
         except MeasurementError as error:
             self._refusals[arm.key] = str(error)
             raise
+        server.amendments = [amendment.note for amendment in amendments]
+        return server

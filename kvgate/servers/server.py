@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from kvgate.servers.attestation import Attestation
 from kvgate.servers.chunks import ChunkRecords
+from kvgate.servers.dialect import Dialect
 from kvgate.servers.endpoint import Endpoint
 
 if TYPE_CHECKING:
@@ -15,10 +16,10 @@ if TYPE_CHECKING:
 class Server:
     endpoint: Endpoint
     attestation: Attestation
-    hangs_up_after_stream = False
 
     def __init__(self, arm: Arm) -> None:
         self.arm = arm
+        self.dialect = Dialect()
         self.known: set[str] = set()
         """What workloads have found out about this start, so as not to probe it again."""
 
@@ -31,7 +32,12 @@ class Server:
 
     def configuration(self) -> object:
         """Return all that is known to bear on its replies, for the key of a journal."""
-        return self.arm.url, self.attestation.model_dump(exclude={"kv_capacity_tokens"})
+        # A version 1 journal's key holds none of these, and must still match.
+        later = {"kv_plugin", "kv_built_in", "hybrid"}
+        facts = self.attestation.model_dump(exclude={"kv_capacity_tokens", *later})
+        if self.arm.url is None:
+            facts["chunk"] = None  # its flags hold it
+        return self.arm.url, facts
 
     def notes(self) -> list[str]:
         return []

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kvgate.errors import suggest
 from kvgate.servers.engine import Engine, options
+from kvgate.servers.needs import Needs
 
 if TYPE_CHECKING:
     from kvgate.model import Model
@@ -65,7 +65,7 @@ class Sglang(Engine):
         }
         return [*options(values), "--enable-cache-report"]
 
-    def environment(self) -> dict[str, str]:
+    def environment(self, needs: Needs) -> dict[str, str]:
         # /health would otherwise generate a token, and could take seconds to answer.
         return {"SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0"}
 
@@ -84,11 +84,12 @@ class Sglang(Engine):
             "backend": str(info.get("attention_backend") or "").upper(),
             "kv_capacity_tokens": info["max_total_num_tokens"],
             "block_size": info.get("page_size"),
+            "chunk": info.get("chunked_prefill_size"),
             "prefix_caching": None if radix_off is None else not radix_off,
             "device": info.get("device"),
         }
 
-    def explain_death(self, arm: Arm, log: str, source: Path | None) -> str | None:
+    def explain_death(self, arm: Arm, log: str, formats: list[str]) -> str | None:
         if not re.search(r"kv-cache-dtype: invalid choice|Unsupported kv_cache_dtype", log):
             return None
         return f"This SGLang has no KV format {arm.kv!r}. {suggest(arm.kv, self.formats)}"

@@ -49,9 +49,10 @@ class SourceWitness:
                 f"{self._package}. A wrapper must keep PYTHONPATH and run on this machine."
             )
 
-    def stamps(self) -> list[tuple[str, int, int]]:
+    def stamps(self, *plugins: Path) -> list[tuple[str, int, int]]:
         """List the code and built kernels, to see an edit that git does not."""
-        paths = [p for f in self.imported() for p in f.rglob("*") if p.suffix in (".py", ".so")]
+        folders = [*self.imported(), *plugins]
+        paths = [p for f in folders for p in f.rglob("*") if p.suffix in (".py", ".so")]
         found = [(str(path), path.stat()) for path in sorted(paths) if path.is_file()]
         return [(name, status.st_size, status.st_mtime_ns) for name, status in found]
 

@@ -42,10 +42,13 @@ class UrlServer(Server):
         self.endpoint = replace(endpoint, model=next(iter(matches or cards), model.name))
         self._is_named = bool(matches)
         found = Attestation(engine="url").with_facts(card_facts(cards.get(self.endpoint.model, {})))
+        dialects = []
         for engine in ENGINES.values():
-            found = found.with_facts(facts := engine.facts(self.endpoint, ""))
+            facts = engine.facts(self.endpoint, "")
+            found = found.with_facts(facts)
             if facts.get("version"):
-                self.hangs_up_after_stream |= engine.hangs_up_after_stream
+                dialects.append(engine.dialect(self.endpoint))
+        self.dialect = next(iter(dialects), self.dialect)
         if (
             not model.is_local
             and found.model != model.name

@@ -26,7 +26,7 @@ jobs:
     steps:
       - name: Remove an earlier job's report, which a failed checkout would leave
         run: rm -rf kvgate-report baselines
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           persist-credentials: false
       # Build your engine here, such as into $VLLM_FORK/.venv. Checkout has removed the last one.
@@ -38,12 +38,12 @@ jobs:
           --kv-update-baselines --kv-report=kvgate-report
       # A red run opens no pull request, but the cells that passed are kept.
       - if: always()
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v7
         with:
           name: baselines
           path: baselines
       - if: always()
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v7
         with:
           name: kvgate-report
           path: kvgate-report
@@ -56,8 +56,8 @@ jobs:
       contents: write
       pull-requests: write
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/download-artifact@v4
+      - uses: actions/checkout@v7
+      - uses: actions/download-artifact@v8
         with:
           name: baselines
           path: baselines

@@ -49,7 +49,7 @@ jobs:
         env:
           COMMIT: ${{ inputs.commit }}
         run: '[[ "$COMMIT" =~ ^[0-9a-f]{40}$ ]]'
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           ref: ${{ inputs.commit }}
           persist-credentials: false
@@ -58,7 +58,7 @@ jobs:
       - if: always() && hashFiles('kvgate-report/results.json')
         run: kvgate report kvgate-report >> "$GITHUB_STEP_SUMMARY" || true
       - if: always() && hashFiles('kvgate-report/**')
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v7
         with:
           name: kvgate-report
           path: kvgate-report

@@ -1,4 +1,5 @@
 # Every gate, each night. The runner must have kvgate and your engine installed.
+# In a fork, GitHub runs no scheduled workflow until you enable it on the Actions tab.
 name: kvgate nightly
 
 on:
@@ -22,10 +23,10 @@ jobs:
     steps:
       - name: Remove an earlier job's report, which a failed checkout would leave
         run: rm -rf kvgate-report
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           persist-credentials: false
-      - uses: actions/cache/restore@v4
+      - uses: actions/cache/restore@v6
         with:
           path: kvgate-nights
           key: kvgate-nights-${{ github.run_id }}-${{ github.run_attempt }}
@@ -47,12 +48,12 @@ jobs:
           report kvgate-nights/*.json || [ -f kvgate-report/summary.md ] || report kvgate-report || true
           cat kvgate-report/summary.md >> "$GITHUB_STEP_SUMMARY"
       - if: always() && hashFiles('kvgate-nights/*')
-        uses: actions/cache/save@v4
+        uses: actions/cache/save@v6
         with:
           path: kvgate-nights
           key: kvgate-nights-${{ github.run_id }}-${{ github.run_attempt }}
       - if: always()
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v7
         with:
           name: kvgate-nightly
           path: kvgate-report

@@ -15,12 +15,14 @@ from kvgate.errors import InputError, suggest
 from kvgate.model import Model, digest
 from kvgate.observations import Item, Observation
 from kvgate.schema import Count, Fraction, Table, validate
+from kvgate.servers.needs import Needs
 from kvgate.stats.paired import minimum_items
 
 if TYPE_CHECKING:
     from kvgate.client import Client
     from kvgate.profiles.schema import Arm
     from kvgate.results import CellResult, Row
+    from kvgate.servers.installation import Installation
 
 
 class GateSettings(Table):
@@ -68,6 +70,27 @@ class Workload(ABC, Generic[S]):
     def cells(cls, settings: S, model: Model) -> Iterable[Workload[S]]:
         """Return one workload for each verdict, such as one for each length."""
         return [cls(settings, model)]
+
+    @property
+    def needs(self) -> Needs:
+        """What a launched server must offer beyond its arm's settings."""
+        return Needs()
+
+    def continue_from(self, baseline: Sequence[Observation]) -> None:
+        """Choose the method that the arm's baseline was measured by, if there are several."""
+
+    @property
+    def method(self) -> str:
+        """Cells of one name share a server's observations only if this is equal too."""
+        return ""
+
+    def change_method(self, rows: Sequence[Row]) -> bool:
+        """Move to another `method` if these rows show the need. The cell then starts again."""
+        return False
+
+    def uses(self, installed: Installation) -> str:
+        """Say how it would measure on this engine, for `kvgate doctor`."""
+        return "greedy completions of token ids"
 
     def prepare(self, progress: Callable[[str], None]) -> None:
         """Fetch and index any data, once, before an item is built or a server started."""

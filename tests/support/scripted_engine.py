@@ -10,6 +10,7 @@ class ScriptedEngine:
         self.script, self.active, self.most_active = script, 0, 0
         self.lock, self.openings, self.unlogged = threading.Lock(), {}, []
         self.tokens, self.last_code, self.chunk = 0, None, None
+        self.timed = 0
 
     def cached_tokens(self, prompt, salt=None):
         block, opening = (
@@ -21,7 +22,25 @@ class ScriptedEngine:
             age = self.tokens - self.openings.get(opening, -1e9)
             self.openings[opening] = self.tokens
         hit = age < self.script.get("pool", 1e8) and len(prompt) > block
-        return self.script.get("cached", (len(prompt) - 1) // block * block * hit)
+        count = (len(prompt) - 1) // block * block if hit else self.script.get("shared_opening", 0)
+        if self.script.get("omits_zero") and not count:
+            return None
+        return self.script.get("cached", count)
+
+    def forget(self, prompt):
+        opening = tuple(prompt[: self.script.get("block", 16)])
+        with self.lock:
+            self.openings = {key: at for key, at in self.openings.items() if key[1:] != opening}
+
+    def ttft(self, tokens):
+        """The seconds that `true_ms`, or else `chunk_ms`, add up to. See `scripted_clock`."""
+        times = self.script.get("true_ms") or self.script.get("chunk_ms") or [1]
+        chunks = range(-(-tokens // self.script.get("chunk", 64)))
+        with self.lock:
+            self.timed += 1
+        late = self.timed > self.script.get("overhead_from", 0)
+        overhead = self.script.get("overhead_ms", 0) * late
+        return (sum(times[min(number, len(times) - 1)] for number in chunks) + overhead) / 1000
 
     def log_chunks(self, tokens):
         """As vLLM on CUDA does, print a step's record only at the next step."""

@@ -22,18 +22,32 @@ def logprobs_reply(server, body):
     """Return a body and a status. `forces` names the one way of forced decoding that it has."""
     script, sampling = server.script, body.get("sampling_params")
     prompt = body["token_ids" if sampling else "prompt"]
-    if sampling and script.get("forces") != "replay":
+    if (sampling or body)["logprobs"] > script.get("max_logprobs", 20):
+        return {"error": "Requested sample logprobs are greater than max allowed"}, 400
+    replays = sampling and script.get("forces") == "replay"
+    if sampling and not replays and not script.get("old_route"):
         return {"error": "Forbidden"}, 403
-    forced = sampling["trace_decode_token_ids"] if sampling else None
+    forced = sampling["trace_decode_token_ids"] if replays else None
+    if script.get("forces") == "processor" and "vllm_xargs" in body:
+        length, *forced = map(int, body["vllm_xargs"]["kvgate_forced"].split(","))
+        assert length == len(prompt)
     if script.get("forces") == "embedded":
         forced = body.get("kvgate_forced_token_ids")
     if forced and "decode_fails" in script:
         return {"error": "the decode kernel faulted"}, 500
-    text = forced or [0] * body["max_tokens"]
+    text = forced or [0] * (sampling or body)["max_tokens"]
     rows = [distribution(script, [*prompt, *text[:n], 0], n) for n in range(len(text))]
+    if forced and script.get("processed_logprobs"):
+        rows = [dict.fromkeys(row, -9999.0) | {t: 0.0} for t, row in zip(text, rows, strict=True)]
     if sampling:
+
+        def named(token):
+            return (
+                {"token": f"token_id:{token}"} if script.get("old_route") else {"token_id": token}
+            )
+
         content = [
-            {"token_id": t, "top_logprobs": [{"token_id": k, "logprob": p} for k, p in row.items()]}
+            named(t) | {"top_logprobs": [named(k) | {"logprob": p} for k, p in row.items()]}
             for t, row in zip(text, rows, strict=True)
         ]
         return {"choices": [{"logprobs": {"content": content}}]}, 200

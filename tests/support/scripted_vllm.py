@@ -38,14 +38,23 @@ class Scripted(ThreadingHTTPServer, ScriptedEngine):
         capacity = script.get("capacity", CAPACITY.get(kv, 100_000))
         block = script.get("block", 16)
         card = {"id": self.name, "root": self.model, "max_model_len": script.get("context")}
+        config = {
+            "cache_dtype": kv,
+            "block_size": block,
+            "enable_prefix_caching": script.get("caching", True),
+            "kv_cache_size_tokens": capacity,
+            "mamba_block_size": None,
+        }
+        labels = ",".join(f'{k}="{v}"' for k, v in (config | script.get("labels", {})).items())
         return {
             "/health": "",
             "/props": {"build_info": script.get("llamacpp") and "b1"},
             "/version": {"version": script.get("version", "0.0.1")},
             "/v1/models": {"data": [card | script.get("card", {})]},
-            "/metrics": f'vllm:cache_config_info{{cache_dtype="{kv}",block_size="{block}",'
-            f'enable_prefix_caching="{script.get("caching", True)}",'
-            f'kv_cache_size_tokens="{capacity}"}} 1.0\n',
+            "/metrics": "".join(
+                f'vllm:cache_config_info{{{labels},engine="{rank}"}} 1.0\n'
+                for rank in range(script.get("ranks", 1))
+            ),
         }
 
     def note(self, event, **fields):
@@ -96,6 +105,7 @@ class Handler(BaseHTTPRequestHandler):
             server.connections.add(self.headers["Connection"])
             server.requests.append(None if server.script.get("forgets") else body)
             number = len(server.requests)
+            rank = self.headers.get("X-data-parallel-rank", number % server.script.get("ranks", 1))
             server.active += 1
             server.most_active = max(server.most_active, server.active)
         server.note(
@@ -107,6 +117,12 @@ class Handler(BaseHTTPRequestHandler):
         time.sleep(server.script.get("delay", 0))
         with server.lock:
             server.active -= 1
+        if server.script.get("ignores_salt"):
+            body = body | {"cache_salt": None}
+        if body.get("cache_prompt") is False:
+            server.forget(body["prompt"])
+        # Each data-parallel rank has a cache of its own.
+        body = body | {"cache_salt": (body.get("cache_salt"), int(rank))}
         if "sampling_params" in body or "logprobs" in body:
             return self.send(*logprobs_reply(server, body))
         if "messages" not in body:
@@ -118,7 +134,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def stream(self, body, fault):
         script, prompt, count = self.server.script, body["prompt"], body["max_tokens"]
-        cached = 16 if fault == "warm" else self.server.cached_tokens(prompt)
+        cached = 16 if fault == "warm" else self.server.cached_tokens(prompt, body["cache_salt"])
         usage = {
             "prompt_tokens": len(prompt) + (fault == "retokenized"),
             "completion_tokens": count - (fault == "short"),
@@ -133,7 +149,7 @@ class Handler(BaseHTTPRequestHandler):
             self.wfile.write(f"data: {json.dumps(data)}\n\n".encode())
 
         self.wfile.write(b": keep-alive\n\n")
-        frame({"choices": [{"text": ""}]})
+        frame({"choices": [{"text": ""}], "scripted_ttft": self.server.ttft(len(prompt))})
         time.sleep(script.get("prefill", 0) * len(prompt) / 100)
         for number in range(1, count + 1):
             if fault == "error_frame":
@@ -182,16 +198,29 @@ class Handler(BaseHTTPRequestHandler):
 
 
 def main():
+    script = json.loads(os.environ.get("SCRIPT", "{}"))
+    if script.get("imports"):
+        import vllm  # noqa: F401
     parser = argparse.ArgumentParser(allow_abbrev=False)
     for name in ("command", "model", "--port", "--served-model-name", "--kv-cache-dtype"):
         parser.add_argument(name)
     parser.add_argument("--max-num-batched-tokens")
     parser.add_argument("--fault")
-    args, _ = parser.parse_known_args()
-    script = json.loads(os.environ.get("SCRIPT", "{}"))
+    args, others = parser.parse_known_args()
     script |= script.get("planted", {}).get(args.fault, {})
-    if script.get("imports"):
-        import vllm  # noqa: F401
+    if unknown := [word for word in others if word in script.get("unknown_flags", [])]:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    if script.get("runner") == "V1" and "--enable-trace-replay" in others:
+        sys.exit("  Value error, trace replay requires Model Runner V2")
+    if int(args.max_num_batched_tokens or 8192) < script.get("chunk_floor", 0):
+        sys.exit(
+            f"AssertionError: In Mamba cache align mode, block_size ({script['chunk_floor']}) "
+            f"must be <= max_num_batched_tokens ({args.max_num_batched_tokens})."
+        )
+    if not os.environ.get("KVGATE_FORCED_DECODING") and script.get("forces") == "processor":
+        del script["forces"]
+    if "--max-logprobs" in others:
+        script["max_logprobs"] = int(others[others.index("--max-logprobs") + 1])
     print(script.get("log", ""), flush=True)
     if "exit" in script:
         sys.exit(script["exit"])

@@ -18,11 +18,29 @@ if TYPE_CHECKING:
 
 Tops = list[dict[str, float]]
 Method = Callable[["Client", list[int], list[int], int], Awaitable[Tops]]
+# vLLM's stand-in for the logprob of a token that cannot be sampled.
+_MASKED = -9999
 
 
 async def forced(client: Client, prompt: list[int], text: list[int], top: int) -> Tops:
     """The embedded engine feeds the document one decode step at a time."""
-    reply = await client.complete(prompt, len(text), **_asking(top), kvgate_forced_token_ids=text)
+    return await _forced_completion(client, prompt, text, top, kvgate_forced_token_ids=text)
+
+
+async def processed(client: Client, prompt: list[int], text: list[int], top: int) -> Tops:
+    """So does a vLLM that kvgate has launched, through `kvgate_vllm_hooks`."""
+    asked = {"kvgate_forced": ",".join(map(str, [len(prompt), *text]))}
+    own = client.arm.extra_body.get("vllm_xargs", {})
+    tops = await _forced_completion(client, prompt, text, top, vllm_xargs=own | asked)
+    if any(min(row.values()) <= _MASKED for row in tops):
+        raise client.invalid("gave logprobs from after its logits processors", refused=True)
+    return tops
+
+
+async def _forced_completion(
+    client: Client, prompt: list[int], text: list[int], top: int, **fields: Any
+) -> Tops:
+    reply = await client.complete(prompt, len(text), **_asking(top), **fields)
     if (reply.choice.get("logprobs") or {}).get("tokens") != [f"token_id:{t}" for t in text]:
         raise client.invalid("did not decode the tokens that it was given", refused=True)
     return _tops(client, reply, len(text))[1:]
@@ -35,12 +53,28 @@ async def replayed(client: Client, prompt: list[int], text: list[int], top: int)
     data = await client.post("/inference/v1/generate", body)
     try:
         steps = data["choices"][0]["logprobs"]["content"]
-        if [step["token_id"] for step in steps] != text:
+        if [_token_id(step) for step in steps] != [str(token) for token in text]:
             raise client.invalid("did not decode the tokens that it was given", refused=True)
-        rows = [{str(t["token_id"]): t["logprob"] for t in s["top_logprobs"]} for s in steps]
-    except (LookupError, TypeError):
+        rows = [_replayed_top(step) for step in steps]
+    except (LookupError, TypeError, AttributeError):
         raise client.invalid("sent no logprobs for a forced decode") from None
     return _checked(client, rows, len(text))[1:]
+
+
+def _token_id(entry: dict[str, Any]) -> str:
+    """Up to 0.31, vLLM's generate route names a token only as `token_id:N`."""
+    if "token_id" in entry:
+        return str(entry["token_id"])
+    return str(entry["token"].removeprefix("token_id:"))
+
+
+def _replayed_top(step: dict[str, Any]) -> dict[str, float]:
+    row = {_token_id(entry): entry["logprob"] for entry in step["top_logprobs"]}
+    # Those versions also cut the list at k with the forced token in it. If that comes last, it
+    # may lie far below the k-th, and would pass for a bound on the tokens that are not listed.
+    if "token_id" not in step and len(row) > 2 and min(row, key=row.__getitem__) == _token_id(step):
+        del row[_token_id(step)]
+    return row
 
 
 async def portable(client: Client, prompt: list[int], text: list[int], top: int) -> Tops:
@@ -59,25 +93,30 @@ async def portable(client: Client, prompt: list[int], text: list[int], top: int)
     return tops
 
 
+# A baseline stores its method as an index of this, so a new one goes last.
 METHODS: dict[str, Method] = {
     "forced decoding": forced,
     "forced decoding by trace replay": replayed,
     "portable (a request for each position on the cached prefix, which may not reach the "
     "decode kernel)": portable,
+    "forced decoding by a logits processor": processed,
 }
+PORTABLE = 2
 
 
-async def best_method(client: Client, document: list[int], top: int) -> int:
+async def best_method(client: Client, document: list[int], top: int, first: int | None) -> int:
     """Probe, since servers ignore fields that they do not know. Return an index of METHODS."""
-    for number, method in enumerate((forced, replayed)):
+    methods = list(METHODS.values())
+    numbers = [number for number in range(len(methods)) if number != PORTABLE]
+    for number in sorted(numbers, key=lambda number: number != first):
         try:
-            await method(client, document[:8], document[-1:-9:-1], top)
+            await methods[number](client, document[:8], document[-1:-9:-1], top)
         except RequestError as error:
             if not error.refused:  # a broken decode path must not be stepped around
                 raise
         else:
             return number
-    return len(METHODS) - 1
+    return PORTABLE
 
 
 def _asking(top: int) -> dict[str, Any]:

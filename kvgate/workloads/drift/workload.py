@@ -17,14 +17,16 @@ from kvgate.model import Model, digest
 from kvgate.observations import Item, Observation
 from kvgate.results import CellResult, Figure, Row
 from kvgate.schema import Count, Tokens
+from kvgate.servers.needs import Needs
 from kvgate.stats.divergence import top_k_kl
 from kvgate.stats.median import minimum_values
 from kvgate.workloads.base import GateSettings, Workload
 from kvgate.workloads.drift import documents
-from kvgate.workloads.drift.methods import METHODS, Tops, best_method
+from kvgate.workloads.drift.methods import METHODS, PORTABLE, Tops, best_method
 
 if TYPE_CHECKING:
     from kvgate.client import Client
+    from kvgate.servers.installation import Installation
 
 _POSITION_GROUPS = 4
 
@@ -55,10 +57,31 @@ class Drift(Workload[DriftSettings]):
         self.length = length
         self._own: list[list[int]] = []
         self._methods: dict[str, int] = {}
+        """What each server is read by."""
+        self._wanted = PORTABLE if settings.portable else None
 
     @classmethod
     def cells(cls, settings: DriftSettings, model: Model) -> Iterable[Self]:
         return [cls(settings, model, length) for length in dict.fromkeys(settings.lengths)]
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(forced_decoding=not self.settings.portable, top_logprobs=self.settings.top)
+
+    def continue_from(self, baseline: Sequence[Observation]) -> None:
+        if not self.settings.portable:
+            self._wanted = _method_of(baseline[0])
+
+    @property
+    def method(self) -> str:
+        return "" if self._wanted == PORTABLE else "forced"
+
+    def uses(self, installed: Installation) -> str:
+        if self._wanted == PORTABLE and not self.settings.portable:
+            return "the portable method, as its baseline did"
+        if self._wanted == PORTABLE or installed.forced_decoding is None:
+            return "the portable method"
+        return installed.forced_decoding
 
     def prepare(self, progress: Callable[[str], None]) -> None:
         if patterns := self.settings.documents:
@@ -83,9 +106,9 @@ class Drift(Workload[DriftSettings]):
         return Item(self.item_id(index), tokens, facts={"repeats": repeats})
 
     async def warm_up(self, client: Client) -> None:
-        number = len(METHODS) - 1
-        if not self.settings.portable:
-            number = await best_method(client, self.item(0).prompt, self.settings.top)
+        number = PORTABLE
+        if self._wanted != PORTABLE:
+            number = await best_method(client, self.item(0).prompt, self.settings.top, self._wanted)
         self._methods[client.name] = number
         _one_method(set(self._methods.values()))
 
@@ -139,11 +162,16 @@ class Drift(Workload[DriftSettings]):
 
     def describe(self, result: CellResult, rows: Sequence[Row]) -> None:
         sides = [seen for row in rows for seen in (row.arm, row.reference, row.baseline) if seen]
-        method = _one_method({int(seen.metrics["method"]) for seen in sides})
+        method = _one_method(set(map(_method_of, sides)))
         result.notes += [
             f"method: {method}",
             f"KL is from the top {self.settings.top} tokens, and so at most the true KL",
         ]
+        if self._wanted == PORTABLE and not self.settings.portable:
+            result.notes.append(
+                "the method is that of the baseline: --update-baselines moves it to forced "
+                "decoding, where the server has that"
+            )
         kls = np.array([row.arm.series for row in rows])
         nats = {"mean KL": kls.mean(), "median document": median(row.arm.value for row in rows)}
         nats |= {f"{p}th percentile position": np.percentile(kls, p) for p in (90, 99)}
@@ -162,14 +190,25 @@ class Drift(Workload[DriftSettings]):
         return sizes | super().identity() | own
 
 
+def _method_of(seen: Observation) -> int:
+    number = seen.metrics.get("method", -1)
+    if number not in range(len(METHODS)):
+        raise MeasurementError(
+            f"the item {seen.id} of the baseline names no method that this kvgate has. Upgrade "
+            "kvgate, or measure it again with --update-baselines."
+        )
+    return int(number)
+
+
 def _one_method(numbers: set[int]) -> str:
+    """The ways of forced decoding take the same steps, so they compare with each other."""
     names = [list(METHODS)[number] for number in sorted(numbers)]
-    if len(names) > 1:
+    if len(names) > 1 and PORTABLE in numbers:
         raise MeasurementError(
             f"the sides were not all read by one method: {' against '.join(names)}. Give the "
             "servers the same flags, update the baseline, or set portable = true in [drift]."
         )
-    return names[0]
+    return " and ".join(names)
 
 
 def _best(top: dict[str, float]) -> str:

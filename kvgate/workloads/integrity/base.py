@@ -19,9 +19,12 @@ from kvgate.workloads.needle import constant_value, grade_needle, needle_line, n
 
 if TYPE_CHECKING:
     from kvgate.client import Client
+    from kvgate.servers.installation import Installation
 
 _NAME = "SECRET_CODE"
 REPLY_TOKENS = 10
+# Any two prompts open alike for a few tokens, which an engine with pages of one token reuses.
+_SHARED_OPENING = 12
 ProbeName = Literal["warm", "boundaries", "bursts", "isolation", "wrap", "long", "chunks"]
 
 
@@ -44,6 +47,10 @@ class Answer:
     score: float
     text: str
     cached_tokens: int | None
+
+    @property
+    def was_hit(self) -> bool:
+        return (self.cached_tokens or 0) > _SHARED_OPENING
 
 
 class Probe(ScoreWorkload[IntegritySettings]):
@@ -89,6 +96,19 @@ class Probe(ScoreWorkload[IntegritySettings]):
         if any(number != code and number in self.codes for number in numbers_in(reply.text)):
             self._leak = f"asked for {code}, it gave {reply.text}"
         return Answer(grade_needle(reply.text, code), reply.text, reply.cached_tokens)
+
+    async def cold_answer(self, client: Client, prompt: list[int], code: str, salt: str) -> Answer:
+        """`salt` must be new. A control that came from the cache would share its faults."""
+        cold = await self.answer(client, prompt, code, cache_salt=salt)
+        if cold.was_hit:
+            raise client.invalid(
+                f"reused {cold.cached_tokens} cached tokens under a new cache_salt, so no request "
+                "can be made cold. It must honour the salt"
+            )
+        return cold
+
+    def uses(self, installed: Installation) -> str:
+        return "greedy completions, made cold or warm by cache_salt"
 
     def observed(
         self, item: Item, tested: Answer, control: Answer | None = None, **metrics: float

@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING
 from kvgate.checks.base import Judge, Terms
 from kvgate.checks.integrity import AnyRightJudge, IntegrityJudge
 from kvgate.client import together
+from kvgate.errors import MeasurementError
 from kvgate.observations import Item, Observation
 from kvgate.results import CellResult, Row
 from kvgate.servers import ENGINES
+from kvgate.servers.engine import flag_name
 from kvgate.workloads.integrity.base import REPLY_TOKENS, Answer, Probe
 
 if TYPE_CHECKING:
@@ -21,13 +23,18 @@ if TYPE_CHECKING:
 
 # A multiple of every usual block size, for a server that does not show its own.
 _ASSUMED_BLOCK = 128
-_LONG_TRIES, _WRAP_SHARE, _WRAP_BUDGETS = 3, 1.1, 4
+_LONG_TRIES = 3
+_WRAP_BUDGETS = 4
+# In pools. The capacity that vLLM states for a model with sliding windows is a part of its pool.
+_WRAP_ROUNDS = (1.1, 2.3, 4.6, 9.2)
 
 
 def _hit(client: Client, warm: Answer) -> dict[str, float]:
     if client.attestation.prefix_caching is False:
         flag = ENGINES[client.arm.engine].no_prefix_cache_flag
-        if client.attestation.engine == "embedded" or flag in client.arm.args:
+        # Up to 0.27, vLLM serves a hybrid model so unless it is told otherwise.
+        by_default = client.attestation.engine == "embedded" or client.attestation.hybrid
+        if by_default or flag in client.arm.args:
             return {}
         meant = f"put {flag} in its args, or " if flag else ""
         raise client.invalid(
@@ -39,7 +46,7 @@ def _hit(client: Client, warm: Answer) -> dict[str, float]:
             "gave no cached_tokens count, so no hit can be proved. Start vLLM with "
             "--enable-prompt-tokens-details"
         )
-    return {"hit": float(warm.cached_tokens > 0)}
+    return {"hit": float(warm.was_hit)}
 
 
 class Warm(Probe):
@@ -47,7 +54,7 @@ class Warm(Probe):
 
     async def ask(self, client: Client, item: Item, reference: Observation | None) -> Observation:
         salt = secrets.token_hex(8)
-        cold = await self.answer(client, item.prompt, item.answer, cache_salt=salt)
+        cold = await self.cold_answer(client, item.prompt, item.answer, salt)
         warm, *others = await self.again(client, item, salt)
         worst = min([warm, *others], key=lambda answer: answer.score)
         return self.observed(item, worst, cold, **_hit(client, warm))
@@ -77,9 +84,9 @@ class Bursts(_InBursts, Warm):
     async def again(self, client: Client, item: Item, salt: str) -> list[Answer]:
         codes = [self.other_code(item, number) for number in range(self.settings.burst - 2)]
         requests = [self.answer(client, self.prompt(c, c), c, cache_salt=salt) for c in codes]
+        requests.append(self.cold_answer(client, item.prompt, item.answer, secrets.token_hex(8)))
         # The warm one goes last, so that it joins a batch that is still prefilling.
-        for each in (secrets.token_hex(8), salt):
-            requests.append(self.answer(client, item.prompt, item.answer, cache_salt=each))
+        requests.append(self.answer(client, item.prompt, item.answer, cache_salt=salt))
         return (await together(requests))[:-3:-1]
 
 
@@ -90,7 +97,9 @@ class Isolation(_InBursts):
         def request(code: str, salt: str) -> Awaitable[Answer]:
             return self.answer(client, self.prompt(item.id, code, depth=0.5), code, cache_salt=salt)
 
-        alone, salt = await request(item.answer, secrets.token_hex(8)), secrets.token_hex(8)
+        own = self.prompt(item.id, item.answer, depth=0.5)
+        alone = await self.cold_answer(client, own, item.answer, secrets.token_hex(8))
+        salt = secrets.token_hex(8)
         first, *codes = [self.other_code(item, n) for n in range(self.settings.burst - 1)]
         await request(first, salt)
         burst = await together(request(code, salt) for code in [*codes, item.answer])
@@ -138,36 +147,49 @@ class Wrap(Probe):
         pool = self.settings.pool_tokens or client.attestation.kv_capacity_tokens
         if pool is None:
             raise client.invalid("does not show its KV capacity. Set integrity.pool_tokens")
-        self._salt, self._before = secrets.token_hex(8), dict[str, Answer]()
+        self._salt = secrets.token_hex(8)
+        self._before: dict[str, Answer] = {}
+        await self._send(client, range(1))
+        # Asking for a prompt renews it, so each round needs its own to show what was pushed out.
+        markers = [self.item(-1 - number) for number in range(len(_WRAP_ROUNDS))]
+        for marker in markers:
+            await self._ask(client, marker)
         # Only whole blocks stay cached. A partial one is handed out again at once.
         block = client.attestation.block_size or _ASSUMED_BLOCK
         kept = self.settings.length // block * block or self.settings.length
-        fillers = int(_WRAP_SHARE * pool / kept) + self.settings.burst
         if client.attestation.engine == "embedded" and not client.attestation.prefix_caching:
-            fillers = 0  # it then keeps nothing from one request to the next
-        numbers = iter(range(max(self.budget, fillers + 1)))
+            pool = 0  # it then keeps nothing from one request to the next
+        sent = 1
+        for share, marker in zip(_WRAP_ROUNDS, markers, strict=True):
+            total = max(self.budget, int(share * pool / kept) + self.settings.burst + 1)
+            await self._send(client, range(sent, total))
+            sent = total
+            if not (await self._ask(client, marker)).was_hit:
+                return
+        raise client.invalid(
+            f"still has its first prompts cached after {sent * kept:,} tokens, so its pool has not "
+            "wrapped. Raise integrity.pool_tokens"
+        )
 
-        async def fill() -> None:
-            for item in map(self.item, numbers):
+    async def _send(self, client: Client, numbers: range) -> None:
+        """Ask the probe's own items, and only fill the pool with those beyond its budget."""
+        waiting = iter(numbers)
+
+        async def work() -> None:
+            for item in map(self.item, waiting):
                 if item.facts["index"] < self.budget:
                     self._before[item.id] = await self._ask(client, item)
                 else:
                     self.codes.add(item.answer)
                     await client.complete(item.prompt, 1, cache_salt=self._salt)
 
-        await together(fill() for _ in range(self.settings.burst))
+        await together(work() for _ in range(self.settings.burst))
 
     async def _ask(self, client: Client, item: Item) -> Answer:
         return await self.answer(client, item.prompt, item.answer, cache_salt=self._salt)
 
     async def ask(self, client: Client, item: Item, reference: Observation | None) -> Observation:
-        after = await self._ask(client, item)
-        if item.facts["index"] == 0 and after.cached_tokens:
-            raise client.invalid(
-                "still has the first probe cached, so its pool has not wrapped. Raise "
-                "integrity.pool_tokens"
-            )
-        return self.observed(item, after, self._before[item.id])
+        return self.observed(item, await self._ask(client, item), self._before[item.id])
 
 
 class Long(Probe):
@@ -207,9 +229,14 @@ class Chunks(Probe):
         return arm.url and f"{self.name}, since it restarts the server, which a URL does not allow"
 
     async def warm_up(self, client: Client) -> None:
-        flags = {word.partition("=")[0].replace("_", "-") for word in client.arm.args}
+        flags = set(map(flag_name, client.arm.args))
         if clash := flags.intersection(ENGINES[client.arm.engine].chunk_flags):
             raise client.invalid(f"has {clash.pop()} in its args. Use chunk_size, which can vary")
+        size = _chunk_of(client)
+        if client.arm.variant and size >= self.settings.length:
+            raise client.invalid(
+                f"takes the whole prompt in a chunk of {size}. Raise integrity.length"
+            )
 
     def check_reference(self, seen: Sequence[Observation], alpha: float | None) -> None:
         """The second server is the one under test, so its scores have no floor."""
@@ -220,12 +247,23 @@ class Chunks(Probe):
 
     async def ask(self, client: Client, item: Item, reference: Observation | None) -> Observation:
         salt = secrets.token_hex(8)
-        return self.observed(
-            item, await self.answer(client, item.prompt, item.answer, cache_salt=salt)
-        )
+        answer = await self.cold_answer(client, item.prompt, item.answer, salt)
+        return self.observed(item, answer, chunk=_chunk_of(client))
 
     def pair(
         self, seen: Observation, other: Observation | None
     ) -> tuple[Observation, Observation | None]:
         assert other is not None
+        usual = seen.metrics.get("chunk", 0)
+        if 0 < usual <= other.metrics.get("chunk", 0):
+            raise MeasurementError(
+                f"the arm's usual chunks are of {usual:g} tokens, no larger than the small ones, "
+                "so the probe would prove nothing. Lower integrity.small_chunk, or remove the "
+                "flag that caps the batch."
+            )
         return super().pair(other, seen)
+
+
+def _chunk_of(client: Client) -> int:
+    """Return 0 if the size is unknown, or the engine does not cut prompts."""
+    return max(0, client.attestation.chunk or client.arm.chunk_size or 0)

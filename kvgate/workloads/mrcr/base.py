@@ -14,6 +14,7 @@ from kvgate.workloads.mrcr.grader import grade_mrcr
 
 if TYPE_CHECKING:
     from kvgate.client import Client
+    from kvgate.servers.installation import Installation
 
 DATA_SET = "openai/mrcr"
 # An earlier revision had wrong rows.
@@ -28,6 +29,7 @@ class MrcrSettings(ScoreSettings):
     edges: list[Annotated[int, Field(ge=0)]] = [8192, 16384, 32768, 65536, 131072, 245760]
     concurrency: list[Count] = [64, 32, 16, 8, 4]
     primed: bool = False
+    strip: bool = True
     max_tokens: Tokens = 16384
     timeout: Seconds = 7200
     items: Count = 2400
@@ -57,6 +59,9 @@ class MrcrBase(ScoreWorkload[MrcrSettings]):
     gate = "mrcr"
     Settings = MrcrSettings
 
+    def uses(self, installed: Installation) -> str:
+        return "greedy chat completions"
+
     async def ask(self, client: Client, item: Item, reference: Observation | None) -> Observation:
         primed = {"continue_final_message": True, "add_generation_prompt": False}
         reply = await client.chat(
@@ -74,11 +79,13 @@ class MrcrBase(ScoreWorkload[MrcrSettings]):
         return item.observed(0.0, reply=reply.text, finish=reply.finish, metrics=reply.token_counts)
 
     async def grade(self, item: Item, seen: Observation) -> Observation:
-        score = await grade_mrcr(seen.reply, item.answer, item.facts["prefix"])
+        prefix = item.facts["prefix"]
+        score = await grade_mrcr(seen.reply, item.answer, prefix, strip=self.settings.strip)
         return seen.model_copy(update={"value": score})
 
     def identity(self) -> dict[str, Any]:
+        unstripped = "" if self.settings.strip else ", with no white space stripped"
         return super().identity() | {
-            "grader": "difflib ratio after the prefix",
+            "grader": f"difflib ratio after the prefix{unstripped}",
             "max_tokens": self.settings.max_tokens,
         }

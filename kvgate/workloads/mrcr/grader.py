@@ -1,4 +1,4 @@
-"""The official MRCR grader. Run as a script, it grades one pair of texts from standard input."""
+"""The MRCR grader. Run as a script, it grades one pair of texts from standard input."""
 
 from __future__ import annotations
 
@@ -14,11 +14,15 @@ def _ratio(reply: str, answer: str) -> float:
     return SequenceMatcher(None, reply, answer).ratio()
 
 
-async def grade_mrcr(reply: str, answer: str, prefix: str) -> float:
-    """Score 0 without the prefix, or else difflib's ratio of what follows it."""
+async def grade_mrcr(reply: str, answer: str, prefix: str, *, strip: bool = True) -> float:
+    """Score 0 without the prefix, or else difflib's ratio of what follows it.
+
+    `strip` drops the line breaks that reasoning parsers leave. The official grader does not.
+    """
     import asyncio  # not at the top: the script must start quickly
 
-    reply = reply.lstrip()  # reasoning parsers leave line breaks
+    if strip:
+        reply = reply.lstrip()
     if not reply.startswith(prefix):
         return 0.0
     texts = reply.removeprefix(prefix), answer.removeprefix(prefix)

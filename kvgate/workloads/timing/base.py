@@ -22,6 +22,7 @@ from kvgate.workloads.base import GateSettings, Workload
 if TYPE_CHECKING:
     from kvgate.client import Client
     from kvgate.profiles.schema import Arm
+    from kvgate.servers.installation import Installation
 
 Threshold = Annotated[float, Field(gt=0, le=100)]
 _UNIQUE_TOKENS = 8
@@ -86,6 +87,9 @@ class TimingWorkload(Workload[Times]):
 
     def tokens(self, rng: random.Random, count: int) -> list[int]:
         return rng.choices(range(*self.settings.token_range), k=count)
+
+    def uses(self, installed: Installation) -> str:
+        return "streamed completions, timed at the socket"
 
     async def warm_up(self, client: Client) -> None:
         for number in range(self.settings.warmups):

@@ -16,13 +16,19 @@ from kvgate.model import Model
 from kvgate.observations import Item, Observation
 from kvgate.results import CellResult, CheckResult, Figure, Row
 from kvgate.schema import Count, Table, Tokens
+from kvgate.servers.chunks import Chunks
 from kvgate.servers.engine import expand
 from kvgate.workloads.timing.base import TimingSettings, TimingWorkload
 
 if TYPE_CHECKING:
     from kvgate.client import Client
+    from kvgate.servers.installation import Installation
 
-_NO_RECORDS = "has no chunk records"
+# How far a request's recorded chunks may be from its TTFT. Records are first chosen on a closer
+# match, so that a server near the limit does not change sides from one run to the next.
+_LIMIT = 0.05
+_LIMIT_TO_CHOOSE = 0.04
+_TRIES_TO_MATCH = 3
 # Noise can make a difference of two TTFTs negative. The verdict reads only its rank.
 _LEAST_ESTIMATE_S = 1e-6
 
@@ -52,6 +58,12 @@ class Chunk(TimingWorkload[ChunkSettings]):
     Settings = ChunkSettings
     metrics = {"first chunk": "s", "growth": "x", "chunk sum": "s"}
 
+    def __init__(self, settings: ChunkSettings, model: Model, length: int) -> None:
+        super().__init__(settings, model, length)
+        self._why_estimated = "the profile asks for that" if settings.estimate else None
+        self._method = "estimated" if settings.estimate else ""
+        self._limit = _LIMIT_TO_CHOOSE
+
     @classmethod
     def cells(cls, settings: ChunkSettings, model: Model) -> Iterable[Self]:
         return [cls(settings, model, length) for length in dict.fromkeys(settings.lengths)]
@@ -64,21 +76,61 @@ class Chunk(TimingWorkload[ChunkSettings]):
             ledger.audit(read, 1.0, entry.component)  # a wrong component must cost no server
             self._simulated.append((entry, read))
 
+    def continue_from(self, baseline: Sequence[Observation]) -> None:
+        self._limit = _LIMIT
+        if baseline[0].metrics.get("estimated"):
+            self._estimate_all("so were the baseline's")
+
+    @property
+    def method(self) -> str:
+        return self._method
+
+    def change_method(self, rows: Sequence[Row]) -> bool:
+        sides = [[row.arm for row in rows], [row.reference for row in rows if row.reference]]
+        estimated = {bool(seen.metrics["estimated"]) for side in sides for seen in side}
+        if estimated == {True}:
+            return False
+        gaps = [median(map(_gap_of, side)) for side in sides if side]
+        if estimated == {False} and max(map(abs, gaps)) <= _LIMIT:
+            return False
+        self._estimate_all(self._why_estimated or _mismatch(max(gaps, key=abs)))
+        return True
+
+    def _estimate_all(self, why: str) -> None:
+        self._why_estimated = why
+        self._method = "estimated"
+
+    def uses(self, installed: Installation) -> str:
+        if self._why_estimated or installed.chunk_records is None:
+            return "estimates from TTFT"
+        return f"{installed.chunk_records} if that adds up to TTFT, or else estimates from TTFT"
+
     async def warm_up(self, client: Client) -> None:
         await self.prove_hits_are_reported(client)
+        # A whole prompt can hide what its first chunk lacks, so one chunk is tried alone too.
+        for length in (self.settings.size, self.length):
+            self._why_estimated = self._why_estimated or await self._distrust(client, length)
+        measure = self._estimated if self._why_estimated else self._recorded
         for number in range(self.settings.warmups):
-            item = self.item(-1 - number)
-            if not self._estimates(client) and not (await self._recorded(client, item))[0]:
-                client.known.add(_NO_RECORDS)
-            if self._estimates(client):
-                await self._estimated(client, item)
+            await measure(client, self.item(-1 - number).prompt)
 
-    def _estimates(self, client: Client) -> bool:
-        return self.settings.estimate or _NO_RECORDS in client.known
+    async def _distrust(self, client: Client, length: int) -> str | None:
+        """Say why the engine's records of such a prompt cannot be used, if they cannot."""
+        for _ in range(_TRIES_TO_MATCH):
+            chunks, ttft = await self._recorded(client, self.item(-1).prompt[:length])
+            if not chunks:
+                return f"the server for {client.name} keeps no chunk times"
+            gap = sum(seconds for _, seconds in chunks) / ttft - 1
+            if abs(gap) <= self._limit:
+                return None
+        return _mismatch(gap)
 
     async def ask(self, client: Client, item: Item, reference: Observation | None) -> Observation:
-        estimates = self._estimates(client)
-        chunks, ttft = await (self._estimated if estimates else self._recorded)(client, item)
+        if reference and reference.metrics["estimated"]:
+            self._why_estimated = self._why_estimated or "so were the reference's"
+        estimates = self._why_estimated is not None
+        measure = self._estimated if estimates else self._recorded
+        chunks, ttft = await measure(client, item.prompt)
         sizes = [tokens for tokens, _ in chunks]
         # A model's block size can trim a chunk, and a short last one says nothing of depth.
         full = [seconds for tokens, seconds in chunks if tokens == sizes[0]]
@@ -96,16 +148,16 @@ class Chunk(TimingWorkload[ChunkSettings]):
         metrics["size"] = sizes[0]
         return item.observed(full[0], metrics=metrics)
 
-    async def _recorded(self, client: Client, item: Item) -> tuple[list[tuple[int, float]], float]:
+    async def _recorded(self, client: Client, prompt: list[int]) -> tuple[Chunks, float]:
         records = client.chunk_records()
-        reply = await self.cold(client, item.prompt, 1, **records.body(self.settings.size))
+        reply = await self.cold(client, prompt, 1, **records.body(self.settings.size))
         return await records.read(client, reply), reply.token_times[0]
 
-    async def _estimated(self, client: Client, item: Item) -> tuple[list[tuple[int, float]], float]:
+    async def _estimated(self, client: Client, prompt: list[int]) -> tuple[Chunks, float]:
         size, times = self.settings.size, [0.0]
         body = client.chunk_records().body(size)
         for end in range(size, self.length + 1, size):
-            times.append((await self.cold(client, item.prompt[:end], 1, **body)).token_times[0])
+            times.append((await self.cold(client, prompt[:end], 1, **body)).token_times[0])
         return [(size, max(b - a, _LEAST_ESTIMATE_S)) for a, b in pairwise(times)], times[-1]
 
     def pair(
@@ -121,8 +173,9 @@ class Chunk(TimingWorkload[ChunkSettings]):
         sides = [seen for row in rows for seen in (row.arm, row.reference, row.baseline) if seen]
         if len({seen.metrics.get("estimated") for seen in sides}) > 1:
             raise MeasurementError(
-                "one side's chunks come from its engine's records and another's are estimated, "
-                "so they do not compare. Set estimate = true in [chunk], or update the baseline."
+                "the baseline's chunk times are the engine's records, and do not compare with this "
+                f"run's, which are estimated since {self._why_estimated}. Measure it again with "
+                "--update-baselines."
             )
         if len(sizes := sorted({int(seen.metrics["size"]) for seen in sides})) > 1:
             raise MeasurementError(
@@ -132,7 +185,10 @@ class Chunk(TimingWorkload[ChunkSettings]):
         basis: Literal["MEASURED", "ESTIMATED"] = "MEASURED"
         if sides[0].metrics["estimated"]:
             basis = "ESTIMATED"
-            result.notes.append("chunk times are ESTIMATED, from TTFT at multiples of the chunk")
+            why = f", since {self._why_estimated}" if self._why_estimated else ""
+            result.notes.append(
+                f"chunk times are ESTIMATED, from TTFT at multiples of the chunk{why}"
+            )
         names = [name for name in sides[0].metrics if name.startswith("chunk ")]
         for arm, seen in (
             (result.arm, [row.arm for row in rows]),
@@ -172,3 +228,11 @@ class Chunk(TimingWorkload[ChunkSettings]):
 
     def identity(self) -> dict[str, Any]:
         return super().identity() | {"size": self.settings.size}
+
+
+def _gap_of(seen: Observation) -> float:
+    return seen.metrics["chunk sum"] / seen.metrics["TTFT"] - 1
+
+
+def _mismatch(gap: float) -> str:
+    return f"the engine's records of a request differ from its TTFT by {gap:+.1%}"

@@ -1,0 +1,79 @@
+"""What an engine's installation holds, found without starting a server."""
+
+from __future__ import annotations
+
+import json
+import re
+import subprocess
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from kvgate.servers.source import SourceWitness
+
+_PATIENCE_S = 60
+
+
+@dataclass(frozen=True)
+class Plugin:
+    """A distribution that adds a KV format, and says so in the entry points `kvgate.kv_formats`."""
+
+    name: str
+    folder: Path
+
+
+@dataclass
+class Installation:
+    version: str | None = None
+    folder: Path | None = None
+    """The engine's Python package."""
+    formats: list[str] = field(default_factory=list)
+    """The engine's own. Empty if they could not be read."""
+    plugins: dict[str, Plugin] = field(default_factory=dict)
+    """By the format that each adds."""
+    forced_decoding: str | None = None
+    """How drift would reach the decode kernel."""
+    chunk_records: str | None = None
+    """Where chunk times would come from."""
+
+    def lacks(self, kv: str) -> bool:
+        return bool(self.formats) and kv not in self.formats and kv not in self.plugins
+
+    def read(self, name: str) -> str:
+        """Return one of the package's source files, or nothing if it has no such file."""
+        if self.folder is None or not (self.folder / name).is_file():
+            return ""
+        return (self.folder / name).read_text(errors="replace")
+
+
+def version_output(command: list[str], env: dict[str, str], folder: str | None = None) -> str:
+    with suppress(OSError, subprocess.SubprocessError):
+        return subprocess.run(
+            [*command, "--version"],
+            env=env,
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+            timeout=_PATIENCE_S,
+        ).stdout
+    return ""
+
+
+def find_package(package: str, command: list[str], env: dict[str, str]) -> Installation:
+    """Run the engine's program up to its first import of `package`, where the hook ends it."""
+    found = Installation()
+    with tempfile.TemporaryDirectory(prefix="kvgate-survey-") as folder:
+        witness = SourceWitness(package, Path(folder))
+        plugins = Path(folder, "plugins.json")
+        version_output(command, witness.environment(env) | {"KVGATE_SURVEY": str(plugins)}, folder)
+        # A wrapper may drop the hook. A wheel then still lies beside the program.
+        beside = Path(command[0]).parent.parent.glob(f"lib/python*/*-packages/{package}")
+        found.folder = next(iter([*witness.imported(), *beside]), None)
+        for kv, name, path in json.loads(plugins.read_text()) if plugins.exists() else ():
+            found.plugins[kv] = Plugin(name, Path(path))
+    version = re.search(r"__version__ = (?:version = )?['\"](.+)['\"]", found.read("_version.py"))
+    found.version = version[1] if version else None
+    return found

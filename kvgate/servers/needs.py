@@ -1,0 +1,20 @@
+"""What the selected gates ask of a server beyond its arm's settings."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Needs:
+    forced_decoding: bool = False
+    top_logprobs: int = 0
+
+    def __or__(self, other: Needs) -> Needs:
+        return Needs(
+            forced_decoding=self.forced_decoding or other.forced_decoding,
+            top_logprobs=max(self.top_logprobs, other.top_logprobs),
+        )
+
+
+NO_NEEDS = Needs()
