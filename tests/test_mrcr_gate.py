@@ -35,8 +35,6 @@ def dataset(project):
 def test_the_grader_is_difflib_bit_for_bit(reply, answer):
     expected = difflib.SequenceMatcher(None, reply, answer).ratio()
     assert asyncio.run(grade_mrcr(f"\n\nPRE{reply}", f"PRE{answer}", "PRE")) == expected
-    assert asyncio.run(grade_mrcr(f"PRE{reply}", f"PRE{answer}", "PRE", strip=False)) == expected
-    assert asyncio.run(grade_mrcr(f"\nPRE{reply}", f"PRE{answer}", "PRE", strip=False)) == 0
     assert asyncio.run(grade_mrcr(f"x PRE{reply}", f"PRE{answer}", "PRE")) == 0
 
 
@@ -170,6 +168,12 @@ def test_only_a_reasoning_models_final_answer_is_graded(project, serve):
     assert (run.verdicts, run.checks["effect"]["arm_value"]) == (["pass"], 1)
     assert [side.requests[0]["reasoning_effort"] for side in (arm, reference)] == ["high", "low"]
     assert "not the official benchmark" in run.text
+
+
+@pytest.mark.parametrize(("strip", "verdict"), [(True, "pass"), (False, "fail")])
+def test_the_official_grader_keeps_leading_white_space(project, urls, strip, verdict):
+    project.profile(needle=False, mrcr=GENERATED | {"strip": strip})
+    assert project.run(*urls(thinks="\n\n")).verdicts == [verdict]
 
 
 def test_cut_off_replies_are_counted(project, urls):

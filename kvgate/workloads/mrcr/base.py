@@ -80,7 +80,9 @@ class MrcrBase(ScoreWorkload[MrcrSettings]):
 
     async def grade(self, item: Item, seen: Observation) -> Observation:
         prefix = item.facts["prefix"]
-        score = await grade_mrcr(seen.reply, item.answer, prefix, strip=self.settings.strip)
+        score = 0.0
+        if self.settings.strip or seen.reply.startswith(prefix):
+            score = await grade_mrcr(seen.reply, item.answer, prefix)
         return seen.model_copy(update={"value": score})
 
     def identity(self) -> dict[str, Any]:

@@ -14,15 +14,11 @@ def _ratio(reply: str, answer: str) -> float:
     return SequenceMatcher(None, reply, answer).ratio()
 
 
-async def grade_mrcr(reply: str, answer: str, prefix: str, *, strip: bool = True) -> float:
-    """Score 0 without the prefix, or else difflib's ratio of what follows it.
-
-    `strip` drops the line breaks that reasoning parsers leave. The official grader does not.
-    """
+async def grade_mrcr(reply: str, answer: str, prefix: str) -> float:
+    """Score 0 without the prefix, or else difflib's ratio of what follows it."""
     import asyncio  # not at the top: the script must start quickly
 
-    if strip:
-        reply = reply.lstrip()
+    reply = reply.lstrip()  # reasoning parsers leave line breaks; the official grader keeps them
     if not reply.startswith(prefix):
         return 0.0
     texts = reply.removeprefix(prefix), answer.removeprefix(prefix)
