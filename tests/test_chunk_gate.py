@@ -154,3 +154,14 @@ def test_a_baseline_keeps_its_source_of_times(project):
     near_the_limit = TRUE | {"overhead_ms": 8}
     assert bases(run_scripts(project, near_the_limit, near_the_limit)) == {"MEASURED"}
     run_scripts(project, WAITS, WAITS).assert_error("differ from its TTFT", "--update-baselines")
+
+
+def test_on_cuda_the_step_timer_replaces_the_waits(project):
+    cuda = WAITS | {"cuda": True}
+    run = run_scripts(project, cuda, cuda)
+    times = {figure["name"]: figure["value"] for figure in run.cell["figures"]}
+    assert (run.verdicts, bases(run)) == (["pass"], {"MEASURED"})
+    assert [times[f"chunk {n} of fp8"] for n in (1, 2, 3, 4)] == pytest.approx(TRUE["chunk_ms"])
+
+    assert run_scripts(project, TRUE, TRUE, "--update-baselines").code == 0
+    run_scripts(project, cuda, cuda).assert_error("times only the wait", "--update-baselines")

@@ -74,3 +74,40 @@ def test_each_dtype_that_a_layer_stores_is_printed_once(capsys, monkeypatch):
     hooks.report_layers(None)
     torch.nn.Sequential(Attention(), Indexer(), Attention())
     assert capsys.readouterr().out == "kvgate: an attention layer stores fp8\n"
+
+
+def test_a_lone_requests_chunks_are_timed_and_printed_once_they_end(capsys, monkeypatch):
+    now = [0.0]
+
+    class Event:
+        def __init__(self, enable_timing):
+            pass
+
+        def record(self):
+            self.at = now[0]
+
+        def query(self):
+            return True
+
+        def elapsed_time(self, end):
+            return end.at - self.at
+
+    class Worker:
+        rank, device, vllm_config = 0, SimpleNamespace(type="cuda"), None
+
+        def execute_model(self, step):
+            now[0] += step.total_num_scheduled_tokens / 2
+            return step
+
+    monkeypatch.setattr(torch.cuda, "Event", Event)
+    hooks.time_steps(SimpleNamespace(Worker=Worker))
+    for tokens in ({"a": 64}, {"a": 1}, {"a": 1}, {"a": 1, "b": 8}, {}):
+        step = SimpleNamespace(
+            num_scheduled_tokens=tokens, total_num_scheduled_tokens=sum(tokens.values())
+        )
+        assert Worker().execute_model(step) is step
+    assert capsys.readouterr().out.splitlines() == [
+        "kvgate: steps are timed on the GPU",
+        "kvgate: a step of 64 tokens took 32.0 ms",
+        "kvgate: a step of 1 tokens took 0.5 ms",
+    ]

@@ -147,7 +147,7 @@ def test_doctor_names_the_version_the_formats_and_each_gates_method(
         "its formats: auto, fp8",
         "the plugin vllm-kivi 0.1.0 adds, if it knows this version: int4_kivi",
         "will use forced decoding by a logits processor",
-        "times only the wait for a step",
+        "will use kvgate's step timer",
     ):
         assert words in text
     assert main(["doctor", "--kv=int2_kivi"]) == 2

@@ -7,6 +7,8 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from kvgate.servers.logs import read_log
+
 if TYPE_CHECKING:
     from kvgate.client import Client
     from kvgate.replies import Reply
@@ -18,12 +20,22 @@ _ITERATION = re.compile(
     r"Iteration\(\d+\): \d+ context requests, (\d+) context tokens, (\d+) generation requests"
     r"[^\n]*?(?:iteration elapsed time: (\S+) ms[^\n]*)?\n"
 )
+_STEP = re.compile(r"kvgate: a step of (\d+) tokens took (\S+) ms")
+_GPU_TIMED = "kvgate: steps are timed on the GPU"
 _FLUSH = [100, 101, 102]
 _PATIENCE_S, _POLL_S = 10.0, 0.02
 
 
 class ChunkRecords:
     """Made just before a request, and read after it. This one stands for having none."""
+
+    by_step_timer = False
+    """The times that were read are those of kvgate's hook."""
+
+    @property
+    def may_be_waits(self) -> bool:
+        """Whether a time may be only the wait for a step that had begun earlier."""
+        return False
 
     def body(self, size: int) -> dict[str, Any]:
         """Return the request fields that set the chunk size, if a request can."""
@@ -52,11 +64,16 @@ class IterationLog(ChunkRecords):
     def __init__(self, log: Path) -> None:
         self._log, self._start = log, log.stat().st_size
 
+    @property
+    def may_be_waits(self) -> bool:
+        return _GPU_TIMED not in read_log(self._log)
+
     async def read(self, client: Client, reply: Reply) -> Chunks:
         # On CUDA a record appears only when the engine steps again.
         await client.complete(_FLUSH, 1)
         for _ in range(int(_PATIENCE_S / _POLL_S)):
-            lines = self._lines()
+            text = self._since_start()
+            lines = [line for line in _ITERATION.findall(text) if _is_chunk(line[0])]
             if any(not ms for _, _, ms in lines):
                 return []  # vLLM omits the time on Ray, and from 0.35 on CPU
             if sum(int(tokens) for tokens, _, _ in lines) >= (reply.prompt_tokens or 0):
@@ -64,13 +81,21 @@ class IterationLog(ChunkRecords):
             await asyncio.sleep(_POLL_S)
         if any(int(generating) for _, generating, _ in lines):
             raise client.invalid("decoded another request during a timed chunk")
-        return [(int(tokens), _seconds(ms)) for tokens, _, ms in lines]
+        logged = [(int(tokens), _seconds(ms)) for tokens, _, ms in lines]
+        # An earlier request's last steps can be printed late, so these are the last of them.
+        steps = [(int(n), _seconds(ms)) for n, ms in _STEP.findall(text) if _is_chunk(n)]
+        steps = steps[-len(logged) :]
+        self.by_step_timer = [n for n, _ in steps] == [n for n, _ in logged]
+        return steps if self.by_step_timer else logged
 
-    def _lines(self) -> list[tuple[str, str, str]]:
+    def _since_start(self) -> str:
         with self._log.open("rb") as file:
             file.seek(self._start)
-            found = _ITERATION.findall(file.read().decode(errors="replace"))
-        return [line for line in found if int(line[0]) not in (0, len(_FLUSH))]
+            return file.read().decode(errors="replace")
+
+
+def _is_chunk(tokens: str) -> bool:
+    return int(tokens) not in (0, len(_FLUSH))
 
 
 def _seconds(ms: str) -> float:

@@ -8,11 +8,13 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Needs:
     forced_decoding: bool = False
+    chunk_times: bool = False
     top_logprobs: int = 0
 
     def __or__(self, other: Needs) -> Needs:
         return Needs(
             forced_decoding=self.forced_decoding or other.forced_decoding,
+            chunk_times=self.chunk_times or other.chunk_times,
             top_logprobs=max(self.top_logprobs, other.top_logprobs),
         )
 

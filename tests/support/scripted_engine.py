@@ -54,6 +54,10 @@ class ScriptedEngine:
                 f"tokens{f', iteration elapsed time: {elapsed} ms' if elapsed else ''}, "
                 "GPU KV cache usage: 1.2%\n"
             ]
+            if timed := self.script.get("timed_ms"):
+                ms = timed[min(number, len(timed) - 1)]
+                line = f"kvgate: a step of {min(size, tokens - start)} tokens took {ms} ms\n"
+                self.unlogged.insert(0, line)
 
     def loses(self, prompt):
         luck = random.Random(f"{self.script.get('seed')}{prompt}").random()

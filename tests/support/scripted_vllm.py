@@ -217,7 +217,11 @@ def main():
             f"AssertionError: In Mamba cache align mode, block_size ({script['chunk_floor']}) "
             f"must be <= max_num_batched_tokens ({args.max_num_batched_tokens})."
         )
-    if not os.environ.get("KVGATE_FORCED_DECODING") and script.get("forces") == "processor":
+    hooks = os.environ.get("KVGATE_HOOKS", "")
+    if script.get("cuda") and "time_steps" in hooks:
+        script["timed_ms"] = script["true_ms"]
+        print("kvgate: steps are timed on the GPU")
+    if "force_in" not in hooks and script.get("forces") == "processor":
         del script["forces"]
     if "--max-logprobs" in others:
         script["max_logprobs"] = int(others[others.index("--max-logprobs") + 1])

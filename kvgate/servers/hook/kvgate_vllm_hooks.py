@@ -90,3 +90,56 @@ def force_in_v2_runner(module: Any) -> None:
 
     sampler.add_request = add_and_remember
     sampler.sample = sample_and_force
+
+
+def time_steps(module: Any) -> None:
+    """Time prefill steps by CUDA events, as 0.35 does itself. Earlier logs time only a wait."""
+    execute = module.Worker.execute_model
+    timer = _StepTimer()
+
+    @functools.wraps(execute)
+    def execute_and_time(worker: Any, step: Any, *args: Any, **kwargs: Any) -> Any:
+        if not timer.wants(worker, step):
+            return execute(worker, step, *args, **kwargs)
+        start = _cuda_event()
+        outcome = execute(worker, step, *args, **kwargs)
+        timer.pending.append((step.total_num_scheduled_tokens, start, _cuda_event()))
+        return outcome
+
+    module.Worker.execute_model = execute_and_time
+
+
+class _StepTimer:
+    def __init__(self) -> None:
+        self.pending: list[tuple[int, Any, Any]] = []
+        self._prefilling: set[str] = set()
+        self._announced = False
+
+    def wants(self, worker: Any, step: Any) -> bool:
+        """Print the steps that have ended, and say whether this one is a lone request's chunk."""
+        if worker.rank != 0 or worker.device.type != "cuda":
+            return False
+        if not self._announced:
+            self._announced = True
+            print("kvgate: steps are timed on the GPU", flush=True)
+        # Never wait for an event: that would stall the steps that are being timed.
+        while self.pending and self.pending[0][2].query():
+            tokens, start, end = self.pending.pop(0)
+            print(
+                f"kvgate: a step of {tokens} tokens took {start.elapsed_time(end)} ms", flush=True
+            )
+        requests = set(step.num_scheduled_tokens)
+        if len(requests) != 1 or hasattr(worker.vllm_config, "gpu_iteration_timing"):
+            return False
+        follows_chunk = requests == self._prefilling  # a last chunk can be of one token
+        is_chunk = step.total_num_scheduled_tokens > 1
+        self._prefilling = requests if is_chunk else set()
+        return bool(is_chunk or follows_chunk)
+
+
+def _cuda_event() -> Any:
+    import torch
+
+    event = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
+    event.record()
+    return event

@@ -15,12 +15,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
-# Once the engine has imported one of these modules, that function of kvgate_vllm_hooks gets it.
-_HOOKS = {"vllm.model_executor.layers.attention.attention": "report_layers"}
-_FORCING_HOOKS = {
+# The functions of kvgate_vllm_hooks, by the module that each is given once it is imported.
+_HOOKS = {
+    "vllm.model_executor.layers.attention.attention": "report_layers",
     "vllm.v1.sample.logits_processor": "force_in_v1_runner",
     "vllm.v1.worker.gpu.sample.sampler": "force_in_v2_runner",
     "vllm.v1.worker.cpu.sampler": "force_in_v2_runner",
+    "vllm.v1.worker.gpu_worker": "time_steps",
 }
 
 
@@ -89,6 +90,7 @@ def _run_the_shadowed_module() -> None:
 
 if __name__ == "sitecustomize":
     if _record := os.environ.get("KVGATE_SOURCE_RECORD"):
-        _hooks = _HOOKS | (_FORCING_HOOKS if os.environ.get("KVGATE_FORCED_DECODING") else {})
+        _wanted = os.environ.get("KVGATE_HOOKS", "").split()
+        _hooks = {module: hook for module, hook in _HOOKS.items() if hook in _wanted}
         sys.meta_path.insert(0, _Witness(os.environ["KVGATE_SOURCE_PACKAGE"], _record, _hooks))
     _run_the_shadowed_module()

@@ -89,11 +89,16 @@ class Vllm(Engine):
         return IterationLog(log) if arm.chunk_size else ChunkRecords()
 
     def environment(self, needs: Needs) -> dict[str, str]:
+        hooks = ["report_layers"]
+        if needs.forced_decoding:
+            hooks += ["force_in_v1_runner", "force_in_v2_runner"]
+        if needs.chunk_times:
+            hooks.append("time_steps")
         return {
             "VLLM_NO_USAGE_STATS": "1",
             "VLLM_LOGGING_LEVEL": "INFO",  # attestation reads INFO lines
             "NO_COLOR": "1",
-            "KVGATE_FORCED_DECODING": "1" if needs.forced_decoding else "",
+            "KVGATE_HOOKS": " ".join(hooks),
         }
 
     def equip(self, arm: Arm, needs: Needs) -> Arm:
@@ -140,8 +145,8 @@ class Vllm(Engine):
             found.forced_decoding += ", or by trace replay if its model runner has that"
         if arm.chunk_size:
             found.chunk_records = "its iteration log"
-            if "gpu_iteration_timing" not in found.read("config/vllm.py"):
-                found.chunk_records += " (which here times only the wait for a step)"
+            if self.needs_gpu(arm) and "gpu_iteration_timing" not in found.read("config/vllm.py"):
+                found.chunk_records = "kvgate's step timer"
         return found
 
     def listed_formats(self, installed: Installation) -> list[str]:

@@ -18,6 +18,7 @@ from kvgate.results import CellResult, CheckResult, Figure, Row
 from kvgate.schema import Count, Table, Tokens
 from kvgate.servers.chunks import Chunks
 from kvgate.servers.engine import expand
+from kvgate.servers.needs import Needs
 from kvgate.workloads.timing.base import TimingSettings, TimingWorkload
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 _LIMIT = 0.05
 _LIMIT_TO_CHOOSE = 0.04
 _TRIES_TO_MATCH = 3
+_STEP_TIMER = "step timer"
 # Noise can make a difference of two TTFTs negative. The verdict reads only its rank.
 _LEAST_ESTIMATE_S = 1e-6
 
@@ -76,6 +78,10 @@ class Chunk(TimingWorkload[ChunkSettings]):
             ledger.audit(read, 1.0, entry.component)  # a wrong component must cost no server
             self._simulated.append((entry, read))
 
+    @property
+    def needs(self) -> Needs:
+        return Needs(chunk_times=not self.settings.estimate)
+
     def continue_from(self, baseline: Sequence[Observation]) -> None:
         self._limit = _LIMIT
         if baseline[0].metrics.get("estimated"):
@@ -107,8 +113,10 @@ class Chunk(TimingWorkload[ChunkSettings]):
 
     async def warm_up(self, client: Client) -> None:
         await self.prove_hits_are_reported(client)
-        # A whole prompt can hide what its first chunk lacks, so one chunk is tried alone too.
-        for length in (self.settings.size, self.length):
+        lengths = [self.length]
+        if client.chunk_records().may_be_waits:
+            lengths.insert(0, self.settings.size)  # a sum can hide what its first chunk lacks
+        for length in lengths:
             self._why_estimated = self._why_estimated or await self._distrust(client, length)
         measure = self._estimated if self._why_estimated else self._recorded
         for number in range(self.settings.warmups):
@@ -146,12 +154,17 @@ class Chunk(TimingWorkload[ChunkSettings]):
         metrics |= {"first chunk": full[0], "growth": full[-1] / full[0], "TTFT": ttft}
         metrics |= {"chunk sum": sum(seconds for _, seconds in chunks), "estimated": estimates}
         metrics["size"] = sizes[0]
+        if _STEP_TIMER in client.known and not estimates:
+            metrics[_STEP_TIMER] = 1
         return item.observed(full[0], metrics=metrics)
 
     async def _recorded(self, client: Client, prompt: list[int]) -> tuple[Chunks, float]:
         records = client.chunk_records()
         reply = await self.cold(client, prompt, 1, **records.body(self.settings.size))
-        return await records.read(client, reply), reply.token_times[0]
+        chunks = await records.read(client, reply)
+        if records.by_step_timer:
+            client.known.add(_STEP_TIMER)
+        return chunks, reply.token_times[0]
 
     async def _estimated(self, client: Client, prompt: list[int]) -> tuple[Chunks, float]:
         size, times = self.settings.size, [0.0]
@@ -176,6 +189,12 @@ class Chunk(TimingWorkload[ChunkSettings]):
                 "the baseline's chunk times are the engine's records, and do not compare with this "
                 f"run's, which are estimated since {self._why_estimated}. Measure it again with "
                 "--update-baselines."
+            )
+        first = rows[0]
+        if first.baseline and _STEP_TIMER in first.arm.metrics.keys() - first.baseline.metrics:
+            raise MeasurementError(
+                "the baseline's chunk times are from vLLM's log, which before 0.35 times only the "
+                "wait for a step. Measure it again with --update-baselines."
             )
         if len(sizes := sorted({int(seen.metrics["size"]) for seen in sides})) > 1:
             raise MeasurementError(
