@@ -1,5 +1,9 @@
 """Every gate on real vLLM, in few runs, since each start of it takes most of a minute."""
 
+import os
+import subprocess
+from pathlib import Path
+
 import pytest
 
 pytestmark = pytest.mark.vllm
@@ -22,7 +26,7 @@ def test_real_vllm(real_vllm):
         decode=TIMING | {"lengths": [128], "tokens": 8},
         arms={"ignored": overridden},
     )
-    run = project.run("--kv=fp8,ignored,int4_kivi")
+    run = project.run("--kv=fp8,ignored,int3_fork")
     cells = {(cell["arm"], cell["cell"]): cell for cell in run.cells}
 
     fp8 = {name: cell["verdict"] for (arm, name), cell in cells.items() if arm == "fp8"}
@@ -42,8 +46,30 @@ def test_real_vllm(real_vllm):
     assert mean_kl > max(10 * noise_floor, 1e-5)
 
     assert "did not take effect" in cells["ignored", "needle-384"]["error"]
-    assert "needs a fork" in cells["int4_kivi", "needle-384"]["error"]
-    assert "fp8_e5m2" in cells["int4_kivi", "needle-384"]["error"]
+    assert "needs a fork" in cells["int3_fork", "needle-384"]["error"]
+    assert "fp8_e5m2" in cells["int3_fork", "needle-384"]["error"]
+
+
+def test_the_plugins_format_is_gated_and_named(real_vllm):
+    project = real_vllm(
+        needle={"margin": 0.4, "round": 10, "lengths": [384]},
+        drift={"lengths": [256], "positions": 16, "round": 6},
+    )
+    run = project.run("-m", "needle or drift", "--kv=int4_kivi")
+    assert run.verdicts == ["pass", "pass"], run.text
+    arm, reference = (run.cells[0]["servers"][name] for name in ("int4_kivi", "auto"))
+    assert arm["kv_capacity_tokens"] >= 3 * reference["kv_capacity_tokens"]
+    assert "KV dtype int4_kivi (from the plugin vllm-kivi" in run.text
+    assert "method: forced decoding by a logits processor" in run.text
+
+
+def test_installing_kvgate_changed_none_of_vllms_packages():
+    environment = Path(os.environ["KVGATE_TEST_VLLM"]).parents[1]
+    before = (environment / "engine-packages.txt").read_text().splitlines()
+    freeze = [environment / "bin/python", "-m", "pip", "freeze", "--all"]
+    after = subprocess.check_output(freeze, text=True).splitlines()
+    assert (environment / "bin/kvgate").is_file()
+    assert set(before) <= set(after)
 
 
 @pytest.mark.parametrize("arm", ["auto", "fp8"])
