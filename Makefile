@@ -20,11 +20,13 @@ test: .venv/installed-dev
 	$(BIN)/pytest tests -m "not (embedded or vllm or llamacpp or install)" -n 3 --dist worksteal $(ARGS)
 
 test-embedded: .venv/installed-dev
-	$(BIN)/pytest tests/test_real_embedded.py -m embedded $(ARGS)
+	$(BIN)/pytest tests/real_embedded -m embedded $(ARGS)
 
 test-floors: .venv-floors/installed
-	.venv-floors/bin/pytest -n 2 $(ARGS) tests/test_verdicts.py tests/test_timing_gates.py \
-		tests/test_mrcr_gate.py tests/test_needle_items.py tests/embedded/test_embedded_engine.py
+	.venv-floors/bin/pytest -n 2 $(ARGS) tests/run/test_verdicts.py tests/analysis/test_readers.py \
+		tests/workloads/test_timing_gates.py tests/workloads/test_mrcr_gate.py \
+		tests/workloads/test_needle_items.py tests/embedded/test_embedded_engine.py \
+		tests/plugin/test_server_fixtures.py tests/reports/test_report_pages.py
 
 test-plugin: .venv/installed-dev
 	cd $(PLUGIN) && $(CURDIR)/$(BIN)/pytest $(ARGS)
@@ -46,6 +48,7 @@ lint-workflows: .venv-actionlint/bin/actionlint
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 
 types: .venv/installed-dev
 	$(BIN)/mypy --strict kvgate
@@ -64,7 +67,7 @@ types: .venv/installed-dev
 	$(PYTHON) -m venv .venv-floors
 	.venv-floors/bin/python scripts/floors > .venv-floors/floors.txt
 	.venv-floors/bin/pip install -q -c .venv-floors/floors.txt torch==2.13.0 -e ".[embedded]" \
-		hypothesis tomli-w
+		hypothesis markdown-it-py tomli-w
 	touch $@
 
 .venv-vllm/engine-packages.txt: scripts/build-vllm-env

@@ -19,7 +19,7 @@ from pathlib import Path
 from aiohttp import web
 from timing_verdicts import gate
 
-from kvgate.model import Model
+from kvgate.core.model import Model
 
 TOKENS, IN_FLIGHT, ITEMS = 32_000, 64, 640
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -5,11 +5,10 @@ python benchmarks/mrcr_nights.py
 
 import numpy as np
 
-from kvgate.checks.base import Terms
-from kvgate.checks.scores import ScoreJudge
-from kvgate.observations import Observation
-from kvgate.results import Row
+from kvgate.core.observations import Observation, Row
 from kvgate.stats.power import tightest_margin
+from kvgate.workloads.judges.base import Terms
+from kvgate.workloads.judges.scores import ScoreJudge
 
 BINS, ROWS, ARMS = ["16K", "32K", "64K", "128K", "240K"], 500, 3
 SEEN = {(v, b): Observation(id="", prompt="", value=v, slice=b) for v in (0, 1) for b in BINS}

@@ -16,8 +16,8 @@ from pathlib import Path
 
 import pytest
 
-from kvgate.model import Model
-from kvgate.profiles.loading import load_profile
+from kvgate.core.model import Model
+from kvgate.run.selection import load_profile
 from kvgate.servers.launched import LaunchedServer
 
 ROOT = Path(__file__).parents[1]

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from kvgate.selection import Flags, Selection
+from kvgate.core.text import table
+from kvgate.run.selection import Flags, Selection
 from kvgate.stats import Verdict, compare_paired
 from kvgate.stats.paired import PairedTest
-from kvgate.text import table
 from kvgate.workloads import WORKLOADS
 
 MARGIN = 0.05

@@ -1,15 +1,12 @@
 """The `kvgate` command. It exits 0 for pass, 1 for fail or inconclusive, 2 for bad input."""
 
-from __future__ import annotations
-
 import argparse
 import importlib
 import sys
 from collections.abc import Sequence
 
-from kvgate import __version__
-from kvgate.errors import KvgateError
-from kvgate.text import printable
+from kvgate.core import KvgateError, printable
+from kvgate.core.version import __version__
 
 _COMMANDS = {
     "init": "put the gates and a profile into a repository",

@@ -1,4 +1,5 @@
 import json
+import signal
 import sys
 import threading
 
@@ -7,12 +8,14 @@ from _pytest.pytester import SysModulesSnapshot
 from huggingface_hub.constants import HF_HOME
 from hypothesis import HealthCheck, settings
 from project import REPOSITORY, Project
-from scripted_vllm import Scripted
+from scripted_server import Scripted
 from syrupy.extensions.amber import AmberSnapshotExtension
 from tokenizers import Tokenizer, decoders, models
 
-from kvgate.model import Model
-from kvgate.replies import Reply
+from kvgate.core.model import Model
+from kvgate.servers.replies import Reply
+
+collect_ignore = ["data"]
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=60, suppress_health_check=HealthCheck
@@ -48,8 +51,19 @@ def _no_outside_settings(monkeypatch, tmp_path):
         "VLLM_API_KEY",
         "PYTEST_ADDOPTS",
         "PYTEST_XDIST_WORKER",
+        "CUDA_VISIBLE_DEVICES",
+        "FORCE_COLOR",
+        "PY_COLORS",
     ):
         monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _usual_signals():
+    """A script's background job starts with SIGINT ignored, and children would inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
 
 @pytest.fixture(scope="session")

@@ -2,15 +2,23 @@
 
 import re
 import shlex
+import shutil
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import pytest
 from doc_examples import write_examples
+from miniature import in_miniature
 from project import REPOSITORY
 
+import kvgate
 from kvgate.cli import main, parse
-from kvgate.profiles.loading import load_profile
+from kvgate.plugin import options
+from kvgate.profiles.schema import ArmSettings, ProfileSettings
+from kvgate.run import selection
+from kvgate.run.selection import load_profile
+from kvgate.workloads import WORKLOADS
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 
@@ -29,36 +37,38 @@ def commands(page):
 
 
 @pytest.fixture
-def readers_folder(pytester, monkeypatch):
+def readers_folder(project, monkeypatch):
     """A repository after `kvgate init`, with the files that the examples name."""
+    (project.path / "kvgate.toml").unlink()
     main(["init", "--profile", "cpu"])
-    monkeypatch.setenv("KVGATE_GGUF", "model.gguf")
-    for name in ("fixtures", "examples/my_cache.py"):
-        (pytester.path / name.rpartition("/")[2]).symlink_to(REPOSITORY / name)
-    write_examples(pytester.path)
-    return pytester
+    monkeypatch.setattr(selection, "read_profile", partial(in_miniature, project.model))
+    (project.path / "fixtures").mkdir()
+    shutil.copy(REPOSITORY / "fixtures" / "orderings.toml", project.path / "fixtures")
+    write_examples(project.path)
+    return project
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda p: p.name)
-def test_commands(page, readers_folder, byte_model, capsys):
-    """Those that need no server are run. A gate run is collected, which checks all its flags."""
+def test_commands(page, readers_folder, capsys):
+    """Gates run on scripted servers. What needs the embedded engine has tests of its own."""
     own = [text for text in blocks(page, "toml") if "[arms." in text]
     if own and page.name in ("adopting.md", "custom-cache.md"):
         (readers_folder.path / "kvgate.toml").write_text(own[0])
     for program, *words in commands(page):
-        if program == "pytest":
-            result = readers_folder.runpytest_inprocess(*words, "--collect-only", "-q")
-            assert result.ret == 0, (words, result.outlines, result.errlines)
-        elif program == "kvgate" and words[0] in ("serve", "selftest", "doctor"):
-            assert "--help" in words or parse(words).run
+        if program == "pytest" and "cache" in words:
+            assert "not run: the cache gate on" in readers_folder.run(*words).text
+        elif program == "pytest":
+            run = readers_folder.run(*words)
+            assert (run.code, set(run.verdicts)) == (0, {"pass"}), (words, run.text)
+        elif program == "kvgate" and words[0] in ("serve", "selftest"):
+            assert parse(words).run
         elif program == "kvgate":
             globbed = [
                 str(each)
                 for word in words
                 for each in (Path().glob(word) if word.endswith("/") else [word])
             ]
-            model = [f"--kv-model={byte_model}"] * (words[0] == "plan")  # and so no download
-            assert main([*globbed, *model]) in (0, 1), (words, capsys.readouterr().err)
+            assert main(globbed) in (0, 1), (words, capsys.readouterr())
         elif program == "make":
             subprocess.run(["make", "-n", *words], cwd=REPOSITORY, check=True, capture_output=True)
         elif program == "python":
@@ -80,12 +90,60 @@ def test_links_and_profiles(page, tmp_path):
         assert load_profile(tmp_path / "example.toml").gates
 
 
-def test_the_example_gate_passes_and_fails(project, urls):
-    gate, statistics = blocks(REPOSITORY / "docs" / "development.md", "python")
+def keys_in(page, heading):
+    """The names in the first column of the tables under a heading."""
+    section = (REPOSITORY / "docs" / page).read_text().partition(heading)[2].partition("\n## ")[0]
+    column = " ".join(re.findall(r"^\| (`.*?) \| ", section, re.M))
+    return set(re.findall(r"`\[*([\w-]+)", column))
+
+
+def test_the_tables_of_flags_and_keys_are_the_codes():
+    flags = {*map(options.flag_name, options.FLAGS), "--kv-resume", "--update-baselines"}
+    assert keys_in("running.md", "# Running gates") == flags
+    assert keys_in("profiles.md", "## Top level") == {"extends", *ProfileSettings.model_fields}
+    assert keys_in("profiles.md", "## `[server]`") == set(ArmSettings.model_fields)
+    assert keys_in("profiles.md", "## Gate tables") == set(kvgate.ScoreSettings.model_fields)
+    assert keys_in("extending.md", "### Its schedule") == set(vars(kvgate.ScheduleRequest()))
+
+
+@pytest.mark.parametrize("gate", WORKLOADS)
+def test_a_gates_page_has_each_of_its_keys_and_no_other(gate):
+    pages = dict.fromkeys(["ttft", "chunk", "decode"], "timing") | {"retrieval": "needle"}
+    page = pages.get(gate, gate)
+    text = (REPOSITORY / "docs" / f"{page}.md").read_text()
+    own = WORKLOADS[gate].Settings.model_fields.keys() - kvgate.ScoreSettings.model_fields.keys()
+    assert {key for key in own if not re.search(rf"`(\[{gate}\.)?{key}\b", text)} == set()
+    table = text.partition(f"| key in `[{gate}]`")[2].partition("\n\n")[0]
+    listed = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\| (.*?) \|", table, re.M)))
+    assert set(listed) <= WORKLOADS[gate].Settings.model_fields.keys()
+
+
+def test_every_public_name_is_documented_and_says_what_it_is():
+    text = (REPOSITORY / "docs" / "extending.md").read_text()
+    for name in kvgate.__all__:
+        assert re.search(rf"\b{name}\b", text), name
+        assert vars(getattr(kvgate, name)).get("__doc__") or name == "together", name
+
+
+def test_the_examples_of_own_tests_and_gates(project, urls, capsys):
+    *tests, statistics = blocks(REPOSITORY / "docs" / "extending.md", "python")
     exec(statistics)
-    project.pytester.makepyfile(test_own=gate)
-    project.profile(custom={"recall": {"items": 50, "margin": 0.1}})
-    assert project.run("test_own.py", *urls()).verdicts == ["pass"]
-    assert project.run("test_own.py", *urls(loss=1)).verdicts == ["fail"]
-    project.profile(custom={"recal": {"items": 50, "margin": 0.1}})
+    project.pytester.makepyfile(**{"checks/test_own": "\n".join(tests)})
+    custom = {
+        "recall": {"items": 60, "margin": 0.1},
+        "fourth": {"lengths": [64], "threshold": 3.0, "items": 20},
+    }
+    project.profile(needle=False, custom=custom, arms={"fp8": {"recall": {"margin": 0.2}}})
+    for command in ("plan", "doctor"):
+        assert main([command, *urls()]) == 0
+        assert re.search("recall.*fourth-64.*test_it_answers", capsys.readouterr().out, re.S)
+
+    run = project.run(*urls({"step": 0.005}))
+    assert run.verdicts == ["pass"] * 3
+    assert {(c["slice"], c["margin"]) for c in run.cells[0]["checks"]} == {
+        (part, 0.2) for part in (None, "near", "far")
+    }
+    assert project.run("--strict-markers", "-m", "recall", *urls(loss=1)).verdicts == ["fail"]
+    assert project.run("-m", "fourth", *urls(step=0.05)).verdicts == ["fail"]
+    project.profile(custom={"recal": custom["recall"]})
     assert "no [custom.recall] table. Did you mean 'recal'?" in project.run().text

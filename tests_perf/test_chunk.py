@@ -8,4 +8,7 @@ from kvgate import Cell, Chunk
 @pytest.mark.kv_gate(workload=Chunk)
 def test_chunk(kv_cell: Cell) -> None:
     """Neither the first prefill chunk nor the growth with depth is slower than allowed."""
-    kv_cell.measure().assert_passed()
+    result = kv_cell.measure()
+    result.assert_no_worse_than_reference()
+    result.assert_no_worse_than_baseline()
+    result.assert_ledgers_agree()

@@ -8,4 +8,6 @@ from kvgate import Cell, Decode
 @pytest.mark.kv_gate(workload=Decode)
 def test_decode(kv_cell: Cell) -> None:
     """Time per token and throughput stay within the threshold, and KV capacity shows its gain."""
-    kv_cell.measure().assert_passed()
+    result = kv_cell.measure()
+    result.assert_no_worse_than_reference()
+    result.assert_no_worse_than_baseline()

@@ -8,4 +8,7 @@ from kvgate import Cell, Integrity
 @pytest.mark.kv_gate(workload=Integrity)
 def test_integrity(kv_cell: Cell) -> None:
     """Warm, batched, wrapped or long, a request gets its own answer and never another's."""
-    kv_cell.measure().assert_passed()
+    result = kv_cell.measure()
+    result.assert_no_leak()
+    result.assert_no_worse_than_control()
+    result.assert_prefix_cache_hits()

@@ -8,4 +8,6 @@ from kvgate import Cell, Mrcr
 @pytest.mark.kv_gate(workload=Mrcr)
 def test_mrcr(kv_cell: Cell) -> None:
     """The arm reproduces one of several like answers in a long chat as well as its reference."""
-    kv_cell.measure().assert_passed()
+    result = kv_cell.measure()
+    result.assert_no_worse_than_reference()
+    result.assert_no_worse_than_baseline()

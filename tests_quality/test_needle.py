@@ -8,4 +8,6 @@ from kvgate import Cell, Needle
 @pytest.mark.kv_gate(workload=Needle)
 def test_needle(kv_cell: Cell) -> None:
     """At each length, the arm recalls a constant as often as its reference and its baseline do."""
-    kv_cell.measure().assert_passed()
+    result = kv_cell.measure()
+    result.assert_no_worse_than_reference()
+    result.assert_no_worse_than_baseline()

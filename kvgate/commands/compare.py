@@ -1,20 +1,15 @@
 """`kvgate compare`: a verdict from two files of scores."""
 
-from __future__ import annotations
-
 import argparse
 import json
 from dataclasses import replace
 from pathlib import Path
 
-from kvgate.compare import compare_files
-from kvgate.errors import InputError
-from kvgate.readers.score_files import read_scores
-from kvgate.readers.scores import Choice
+from kvgate.analysis.compare import compare_files
+from kvgate.analysis.readers.score_files import read_scores
+from kvgate.analysis.readers.scores import Choice
+from kvgate.core import InputError
 from kvgate.reports.comparison import as_json, as_text
-from kvgate.stats.verdict import Verdict
-
-_EXIT_CODES = {Verdict.PASS: 0, Verdict.INCONCLUSIVE: 1, Verdict.FAIL: 1, Verdict.ERROR: 2}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,4 +50,4 @@ def run(args: argparse.Namespace) -> int:
             raise InputError(f"--{flag} selects nothing in these files. Leave it out.")
     found = compare_files(reference, candidate, args.margin)
     print(json.dumps(as_json(found), indent=1) if args.json else as_text(found))
-    return _EXIT_CODES[found.verdict]
+    return found.verdict.exit_code

@@ -1,23 +1,19 @@
 """`kvgate doctor`: check all that a selection needs, with no server started."""
 
-from __future__ import annotations
-
 import argparse
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from kvgate.errors import KvgateError, MeasurementError
-from kvgate.measure.measurement import Measurement
-from kvgate.model import Model
-from kvgate.plugin.collecting import add_selection_arguments, collect
+from kvgate.commands.collecting import add_selection_arguments, collect
+from kvgate.core import KvgateError, MeasurementError, Model, hardware, one_line, printable
 from kvgate.profiles.schema import Arm
 from kvgate.reports.figures import describe_server, subject
-from kvgate.servers import ENGINES, hardware
+from kvgate.run.measurement import Measurement
 from kvgate.servers.attestation import served_by_plugin
+from kvgate.servers.engines import ENGINES
 from kvgate.servers.launched import check_launchable
 from kvgate.servers.pool import Pool
 from kvgate.servers.url import UrlServer
-from kvgate.text import one_line, printable
 
 Check = tuple[str, Callable[[], str]]
 
@@ -28,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     cells = collect(args, lambda status: None)
-    selection = cells[0].bench.selection
+    selection = cells[0].device.selection
     print(one_line(subject(selection.profile.name, selection.engine, selection.model.label)))
     problems: set[str] = set()
     for what, check in _checks(cells):
@@ -37,20 +33,21 @@ def run(args: argparse.Namespace) -> int:
         except KvgateError as error:
             cause = "as above" if str(error) in problems else str(error)
             problems.add(str(error))
-            print(printable(f"MEND {what}: {cause}"), flush=True)
-    print(f"{len(problems)} to mend." if problems else "Ready.")
+            print(printable(f"FIX  {what}: {cause}"), flush=True)
+    print(f"{len(problems)} to fix." if problems else "Ready.")
     return 2 if problems else 0
 
 
 def _checks(cells: list[Measurement]) -> Iterator[Check]:
-    model = cells[0].bench.selection.model
-    pool = cells[0].bench.pool
-    arms = {arm.key: arm for pair in cells[0].bench.selection.pairs for arm in pair}
+    selection = cells[0].device.selection
+    model = selection.model
+    pool = cells[0].device.pool
+    arms = {arm.key: arm for pair in selection.pairs for arm in pair}
     for key, arm in arms.items():
         yield f"engine of {key}", partial(_engine, arm, model, pool)
     if launched := [arm for arm in arms.values() if arm.url is None]:
-        yield "GPU", partial(_gpu, launched, cells[0].bench.selection.profile.devices)
-    if not all(cell.spec.workload.is_timing for cell in cells):
+        yield "GPU", partial(_gpu, launched, selection.profile.devices)
+    if any(cell.spec.needs_tokenizer or cell.spec.request.in_process for cell in cells):
         yield "model", lambda: f"{model.identity()['model']}, and its tokenizer loads"
     for cell in cells:
         yield f"{cell.result.cell} on {cell.result.arm}", partial(_cell, cell)
@@ -92,13 +89,12 @@ def _gpu(arms: list[Arm], devices: list[str]) -> str:
 
 
 def _cell(cell: Measurement) -> str:
-    workload, stored = cell.spec.workload, cell.stored
-    cell.check_ahead()
-    parts = [f"{workload.budget} items"]
-    if workload.keeps_baselines:
-        parts.append(
-            f"baseline of {stored.baseline.date}" if stored.baseline else "no baseline yet"
-        )
-    if workload.needs_server and cell.spec.arm.url is None:
-        parts.append(f"will use {workload.uses(cell.bench.pool.installation(cell.spec.arm))}")
+    plan = cell.device.plan(cell.spec)
+    cell.device.check(plan)
+    parts = [f"{plan.workload.budget} items"]
+    if plan.request.baselines:
+        own = plan.own_baseline
+        parts.append(f"baseline of {own.date}" if own else "no baseline yet")
+    if plan.sides and plan.arm.url is None:
+        parts.append(f"will use {plan.workload.uses(cell.device.pool.installation(plan.arm))}")
     return ", ".join(parts)

@@ -1,17 +1,14 @@
 """`kvgate init`: put the gates and a profile into another repository."""
 
-from __future__ import annotations
-
 import argparse
 import shlex
 from pathlib import Path
 
-from kvgate.errors import InputError, suggest
-from kvgate.files import typed_path
+from kvgate.core import InputError, one_line, suggest
+from kvgate.core.files import typed_path
 from kvgate.profiles import finding
-from kvgate.profiles.loading import load_profile
-from kvgate.suite import shipped_gates, shipped_workflows
-from kvgate.text import one_line
+from kvgate.run.selection import load_profile
+from kvgate.run.suite import shipped_gates, shipped_workflows
 
 _PROFILE = """\
 # Every key is described in kvgate's docs/profiles.md.
@@ -52,7 +49,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     # Workflows run on another machine, which must not pass on the embedded engine.
     default = "gpu" if args.workflows else finding.for_machine()
-    root, name = typed_path(Path(), args.folder), (args.profile or default).lower()
+    root = typed_path(Path(), args.folder)
+    name = (args.profile or default).lower()
     if name not in finding.built_in_names():
         raise InputError(f"unknown profile {name!r}. {suggest(name, finding.built_in_names())}")
     if not root.is_dir():
@@ -67,7 +65,8 @@ def run(args: argparse.Namespace) -> int:
     for path, text in contents.items():
         print(_create(root, path, text))
     profile = load_profile(root / "kvgate.toml")
-    engine, arms = profile.server.engine, ",".join(profile.select)
+    engine = profile.server.engine
+    arms = ",".join(profile.select)
     print(one_line(f"kvgate.toml gates {profile.model} on the {engine} engine."))
     command = "pytest tests_quality -m needle" + f" --kv={arms}" * bool(arms)
     change = "" if root.resolve() == Path.cwd() else f"cd {shlex.quote(str(root))} && "

@@ -1,14 +1,11 @@
 """`kvgate ledger`: hold a Frontier simulator ledger against a real chunk time."""
 
-from __future__ import annotations
-
 import argparse
 import json
 from pathlib import Path
 
-from kvgate.ledger import DEFAULT_COMPONENT, audit, read_ledger
+from kvgate.analysis.ledger import DEFAULT_COMPONENT, audit, read_ledger
 from kvgate.reports.ledger import as_json, as_text
-from kvgate.stats.verdict import Verdict
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,4 +22,4 @@ def run(args: argparse.Namespace) -> int:
     simulated = read_ledger(args.path, chunk=args.chunk, samples=args.samples)
     found = audit(simulated, args.real_ms, args.component)
     print(json.dumps(as_json(found), indent=1) if args.json else as_text(found))
-    return 0 if found.verdict is Verdict.PASS else 1
+    return found.verdict.exit_code

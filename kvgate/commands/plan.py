@@ -1,16 +1,14 @@
 """`kvgate plan`: what a selection would cost, with no server started."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import sys
 from dataclasses import asdict
 
-from kvgate.measure.planning import plan
-from kvgate.plugin.collecting import add_selection_arguments, collect
+from kvgate.commands.collecting import add_selection_arguments, collect
+from kvgate.core import one_line
 from kvgate.reports.plan import render_plan
-from kvgate.text import one_line
+from kvgate.run.forecast import forecast
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    planned = plan(collect(args, _progress))
+    planned = forecast(collect(args, _progress))
     print(json.dumps({"version": 1} | asdict(planned)) if args.json else render_plan(planned))
     return 2 if any(cell.error for cell in planned.cells) else 0
 

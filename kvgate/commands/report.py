@@ -1,19 +1,12 @@
 """`kvgate report`: results as Markdown or as one HTML page."""
 
-from __future__ import annotations
-
 import argparse
 import sys
 from pathlib import Path
 
-from kvgate import files
-from kvgate.errors import InputError
+from kvgate.core import InputError, RunResult, files
 from kvgate.reports.history import read_runs
 from kvgate.reports.markdown import render_markdown
-from kvgate.reports.page import render_page
-from kvgate.stats.verdict import Verdict
-
-_EXIT = {Verdict.PASS: 0, Verdict.INCONCLUSIVE: 1, Verdict.FAIL: 1, Verdict.ERROR: 2}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +20,7 @@ def run(args: argparse.Namespace) -> int:
     sources = {_real(path): path for path in map(_results_file, args.results)}
     outputs = [
         (_output(name), render)
-        for name, render in ((args.markdown, render_markdown), (args.html, render_page))
+        for name, render in ((args.markdown, render_markdown), (args.html, _page))
         if name is not None
     ]
     taken = set(sources)
@@ -41,7 +34,13 @@ def run(args: argparse.Namespace) -> int:
     if not outputs:
         encoding = sys.stdout.encoding or "utf-8"
         print(render_markdown(runs).encode(encoding, "backslashreplace").decode(encoding), end="")
-    return _EXIT[runs[-1].verdict]
+    return runs[-1].verdict.exit_code
+
+
+def _page(runs: list[RunResult]) -> str:
+    from kvgate.reports.page import render_page  # matplotlib is slow to import
+
+    return render_page(runs)
 
 
 def _results_file(name: str) -> Path:

@@ -1,7 +1,5 @@
 """`kvgate selftest`: show that the gates catch planted faults, and pass a healthy engine."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import signal
@@ -9,15 +7,14 @@ import sys
 import time
 from pathlib import Path
 
+from kvgate.core import InputError, one_line, suggest
+from kvgate.core.files import typed_path
 from kvgate.embedded.faults import FAULTS
-from kvgate.errors import InputError, suggest
-from kvgate.files import typed_path
-from kvgate.profiles.loading import load_profile
-from kvgate.reports import selftest as report
+from kvgate.run.selection import load_profile
+from kvgate.selftest import report as report
 from kvgate.selftest.gates import ARM, PROFILE
 from kvgate.selftest.trials import Selftest, testable
-from kvgate.servers import ENGINES
-from kvgate.text import one_line
+from kvgate.servers.engines import ENGINES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,16 +1,14 @@
 """`kvgate serve`: run the embedded engine."""
 
-from __future__ import annotations
-
 import argparse
 import dataclasses
 from importlib.util import find_spec
 
+from kvgate.core import InputError
 from kvgate.embedded.faults import FAULTS, check_fault
 from kvgate.embedded.formats import FORMATS, check_format
 from kvgate.embedded.server import serve
 from kvgate.embedded.settings import DEFAULT_MODEL, DEFAULT_POOL_MIB, Settings
-from kvgate.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,8 +4,6 @@ transformers builds a dense mask as soon as a chunk follows cached tokens, which
 flash kernel. It builds none for an attention function that is registered without a mask function.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
@@ -14,7 +12,7 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 from transformers import AttentionInterface
 
-from kvgate.errors import InputError
+from kvgate.core import InputError
 
 ATTENTION = "kvgate_causal"
 _UNSUPPORTED = {

@@ -1,7 +1,5 @@
 """Check request bodies and turn them into jobs. Unknown fields are ignored, as in vLLM."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Annotated, Any, Self
 

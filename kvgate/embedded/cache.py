@@ -3,8 +3,6 @@
 States have the shape [batch, KV heads, tokens, head size] throughout.
 """
 
-from __future__ import annotations
-
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable

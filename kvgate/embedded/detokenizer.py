@@ -1,7 +1,5 @@
 """Turn tokens into text as they come, and end it at a stop string."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from transformers import PreTrainedTokenizerBase

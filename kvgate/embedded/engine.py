@@ -1,7 +1,5 @@
 """Run one request: reuse a prefix, prefill in chunks, then decode greedily."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +9,8 @@ import transformers
 from torch import Tensor
 from transformers import Cache
 
-from kvgate import __version__
+from kvgate.core import MeasurementError
+from kvgate.core.version import __version__
 from kvgate.embedded.cache import BLOCK_SIZE, StoredCache
 from kvgate.embedded.detokenizer import Detokenizer
 from kvgate.embedded.footprint import bytes_per_token, held_bytes
@@ -21,7 +20,6 @@ from kvgate.embedded.generation import Chunk, Ending, Job, Step
 from kvgate.embedded.model import Model
 from kvgate.embedded.prefix_cache import PrefixCache
 from kvgate.embedded.settings import DEFAULT_POOL_MIB, Settings
-from kvgate.errors import MeasurementError
 
 _LOGPROB_FLOOR = -9999.0  # as in vLLM: JSON has no infinity
 

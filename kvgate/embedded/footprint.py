@@ -1,14 +1,12 @@
 """Measure a cache's memory from the tensors that it really holds."""
 
-from __future__ import annotations
-
 from collections import deque
 from types import ModuleType
 
 from torch import Tensor
 from transformers import Cache
 
-from kvgate.errors import InputError
+from kvgate.core import InputError
 
 _SHORT, _LONG = 512, 1024
 

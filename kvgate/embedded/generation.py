@@ -1,7 +1,5 @@
 """What passes between the HTTP side and the engine."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field

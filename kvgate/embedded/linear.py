@@ -1,7 +1,5 @@
 """Run float32 linear layers through oneDNN, which is up to twice as fast as MKL on AMD CPUs."""
 
-from __future__ import annotations
-
 import platform
 from functools import partial
 

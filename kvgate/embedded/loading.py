@@ -1,7 +1,5 @@
 """Load a model and its tokenizer, or say why the engine cannot serve it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, cast
@@ -10,12 +8,11 @@ import torch
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from kvgate.core import InputError, one_line
 from kvgate.embedded.attention import ATTENTION
 from kvgate.embedded.linear import use_onednn
 from kvgate.embedded.model import Model
 from kvgate.embedded.settings import DEFAULT_DTYPE, Settings
-from kvgate.errors import InputError
-from kvgate.text import one_line
 
 _WEIGHT_SEED = 0
 

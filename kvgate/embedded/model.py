@@ -1,7 +1,5 @@
 """A loaded language model, as a function from tokens and a cache to the next token's logits."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -12,7 +10,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import Cache, DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
 
-from kvgate.errors import InputError
+from kvgate.core import InputError
 
 # cuDNN plans its attention anew for each key length, which on decode is every step.
 _DECODE_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]

@@ -1,7 +1,5 @@
 """Lay out generated tokens as vLLM's replies and stream frames."""
 
-from __future__ import annotations
-
 import time
 import uuid
 from abc import ABC, abstractmethod

@@ -1,7 +1,5 @@
 """The HTTP routes. The engine runs on `worker`, one thread, so requests are served in order."""
 
-from __future__ import annotations
-
 import asyncio
 import json
 import logging
@@ -14,7 +12,7 @@ from typing import TypeVar
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from kvgate import __version__
+from kvgate.core.version import __version__
 from kvgate.embedded.bodies import ApiError, Body, ChatBody, CompletionBody
 from kvgate.embedded.detokenizer import token_text
 from kvgate.embedded.engine import Engine

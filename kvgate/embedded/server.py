@@ -11,11 +11,10 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from kvgate.core import InputError, one_line
 from kvgate.embedded.faults import plant
 from kvgate.embedded.formats import load_format
 from kvgate.embedded.settings import Settings
-from kvgate.errors import InputError
-from kvgate.text import one_line
 
 if TYPE_CHECKING:
     from kvgate.embedded.engine import Engine

@@ -1,7 +1,5 @@
 """What `kvgate serve` was asked for. None means the default for the device or the model."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -13,8 +13,8 @@ import pytest
 from kvgate.plugin import options
 
 if TYPE_CHECKING:
-    from kvgate.measure.cell import Cell
-    from kvgate.plugin.run import GateRun
+    from kvgate.plugin.gate_run import GateRun
+    from kvgate.run.handles import ArmServer, Cell, ServerPool
 
 _RUN = pytest.StashKey["GateRun"]()
 
@@ -37,26 +37,33 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    if "kv_cell" in metafunc.fixturenames:
+    if options.fixtures_of(metafunc.definition):
         _run(metafunc.config).parametrize(metafunc)
 
 
 @pytest.fixture(scope="session")
-def _kv_servers(request: pytest.FixtureRequest) -> Iterator[GateRun]:
-    run = _run(request.config)
-    yield run
-    run.stop_servers()
+def kv_servers(pytestconfig: pytest.Config) -> Iterator[ServerPool]:
+    """The pool of servers that the gates use. Each starts when it is first needed."""
+    execution = _run(pytestconfig).execution
+    yield execution.server_pool()
+    execution.stop_servers()
+
+
+@pytest.fixture(scope="session")
+def kv_server(request: pytest.FixtureRequest, kv_servers: ServerPool) -> ArmServer:
+    """The launched and attested server of each arm that --kv selects."""
+    return _run(request.config).execution.arm_server(getattr(request, "param", None))
 
 
 @pytest.fixture
-def kv_cell(request: pytest.FixtureRequest, _kv_servers: GateRun) -> Cell:
+def kv_cell(request: pytest.FixtureRequest, kv_servers: ServerPool) -> Cell:
     """One cell of the workload that the test's `kv_gate` mark names, on one selected arm."""
-    return _kv_servers.cell(request.node)
+    return _run(request.config).execution.cell()
 
 
 def _run(config: pytest.Config) -> GateRun:
     if _RUN not in config.stash:
-        from kvgate.plugin.run import GateRun
+        from kvgate.plugin.gate_run import GateRun
 
         config.stash[_RUN] = GateRun(config)
         config.pluginmanager.register(config.stash[_RUN], "kvgate-run")

@@ -1,9 +1,8 @@
 """Flags and markers. Every pytest run imports this, so it must stay light."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
+from collections.abc import Iterable
 from typing import Any
 
 import pytest
@@ -20,8 +19,9 @@ FLAGS = {
     "baselines": ("DIR", "the baselines folder (default: baselines/ in the root folder)"),
     "report": ("DIR", "write results.json and the server logs here"),
 }
+FIXTURES = {"kv_cell", "kv_server", "kv_servers"}
 _UPDATE = "measure the full budget and rewrite the selected cells' baselines and snapshots"
-_MARKERS = {
+MARKERS = {
     "kv_gate(workload)": "the workload that the kv_cell fixture measures",
     "quality": "kvgate's accuracy gates",
     "perf": "kvgate's performance gates",
@@ -69,8 +69,19 @@ def add_short_update_option(parser: pytest.Parser, args: list[str]) -> None:
 
 
 def add_markers(config: pytest.Config) -> None:
-    for marker, text in _MARKERS.items():
+    for marker, text in MARKERS.items():
         config.addinivalue_line("markers", f"{marker}: {text}")
+
+
+def add_gate_markers(config: pytest.Config, gates: Iterable[str]) -> None:
+    for line in (f"{gate}: the {gate} gate" for gate in gates if gate not in MARKERS):
+        if line not in config.getini("markers"):
+            config.addinivalue_line("markers", line)
+
+
+def fixtures_of(item: pytest.Item) -> set[str]:
+    """Return those of kvgate's fixtures that a test takes. Any of them makes it a cell."""
+    return FIXTURES.intersection(getattr(item, "fixturenames", ()))
 
 
 def typed_flags(config: pytest.Config) -> dict[str, Any]:

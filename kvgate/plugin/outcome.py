@@ -1,21 +1,17 @@
 """The side of a gate run that reads test reports. It alone writes baselines and results."""
 
-from __future__ import annotations
-
 from collections.abc import Generator, Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
 
-from kvgate import __version__
-from kvgate.baselines import Baseline, replace_baseline
-from kvgate.errors import InputError
+from kvgate.core import CellResult, InputError, RunResult, one_line, write_results
+from kvgate.core.version import __version__
 from kvgate.reports import figures, terminal
-from kvgate.results import CellResult, RunResult, write_results
-from kvgate.selection import Selection
+from kvgate.run.baselines import Baseline, replace_baseline
+from kvgate.run.selection import Selection
 from kvgate.stats.verdict import Verdict, worst
-from kvgate.text import one_line
 
 _UNFINISHED = "the run did not finish."
 
@@ -25,14 +21,14 @@ def attach(
     result: CellResult,
     updates: Sequence[tuple[Path, Baseline]],
     notes: list[str],
-    expected: Mapping[str, CellResult] | None = None,
+    expected: Mapping[str, CellResult],
 ) -> None:
     report.__dict__["kvgate"] = {
         "result": result.model_dump_json(),
         # Profile, arm and file: a worker on another machine has its own baselines folder.
         "baselines": {"/".join(path.parts[-3:]): new.model_dump_json() for path, new in updates},
         "notes": notes,
-        "expected": {nodeid: cell.model_dump_json() for nodeid, cell in (expected or {}).items()},
+        "expected": {nodeid: cell.model_dump_json() for nodeid, cell in expected.items()},
     }
 
 
@@ -48,8 +44,11 @@ def junit_properties(result: CellResult) -> list[tuple[str, object]]:
 
 
 class Outcome:
+    """Gathers the cells' results into the run's verdict, its summary and its files."""
+
     def __init__(self, config: pytest.Config, selection: Selection) -> None:
-        self._config, self._selection = config, selection
+        self._config = config
+        self._selection = selection
         self._started = datetime.now(UTC).isoformat(timespec="seconds")
         self._cells: dict[str, CellResult] = {}
         self._crashed: set[str] = set()
@@ -161,11 +160,13 @@ class Outcome:
             except InputError as error:
                 if run is not self._run:
                     raise pytest.UsageError(f"kvgate: {one_line(str(error))}") from None
-                run.verdict, run.error = Verdict.ERROR, str(error)
+                run.verdict = Verdict.ERROR
+                run.error = str(error)
 
     def _announce(self) -> None:
         if not self._announced:
-            selection, self._announced = self._selection, True
+            self._announced = True
+            selection = self._selection
             subject = figures.subject(
                 selection.profile.name, selection.engine, selection.model.label
             )

@@ -1,28 +1,29 @@
-"""A status line while a cell runs: redrawn on a terminal, and now and then in a log."""
-
-from __future__ import annotations
-
 import contextlib
 import shutil
 import time
 
 import pytest
 
-from kvgate.text import one_line
+from kvgate.core import one_line
 
 _LOG_EVERY_S = 20
 
 
 class Progress:
+    """A status line while a cell runs: redrawn on a terminal, and now and then in a log."""
+
     def __init__(self, config: pytest.Config) -> None:
         self._plugins = config.pluginmanager
-        self._last, self._shown, self._drawn = time.monotonic(), "", False
+        self._last = time.monotonic()
+        self._shown = ""
+        self._drawn = False
 
     def __call__(self, status: str) -> None:
         reporter = self._plugins.get_plugin("terminalreporter")
         if reporter is None:
             return
-        line, now = one_line(f"kvgate: {status}"), time.monotonic()
+        line = one_line(f"kvgate: {status}")
+        now = time.monotonic()
         is_due = now - self._last > _LOG_EVERY_S or not self._shown
         if reporter.isatty() and line != self._shown:
             width = shutil.get_terminal_size().columns - 1
@@ -32,7 +33,8 @@ class Progress:
             self._write(f"{line}\n", after_own_line=False)
         else:
             return
-        self._last, self._shown = now, line
+        self._last = now
+        self._shown = line
 
     def clear(self) -> None:
         if self._drawn:

@@ -1,15 +1,13 @@
 """Decide which profile a run uses."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import sys
 from pathlib import Path
 
-from kvgate.errors import InputError, suggest
-from kvgate.files import typed_path
-from kvgate.servers.hardware import has_gpu
+from kvgate.core import InputError, suggest
+from kvgate.core.files import typed_path
+from kvgate.core.hardware import has_gpu
 
 BUILT_IN = Path(__file__).parent
 

@@ -1,16 +1,15 @@
 """Read a profile file, with those that it extends."""
 
-from __future__ import annotations
-
 import os
 import re
-import tomllib
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from kvgate import files
-from kvgate.errors import InputError, suggest
-from kvgate.profiles.finding import BUILT_IN, locate
+from kvgate.core import InputError, files, suggest, validate
+from kvgate.core.schema import NAME_PATTERN
+from kvgate.profiles import finding
+from kvgate.profiles.gates import GateSettings
 from kvgate.profiles.schema import (
     PROFILE_VERSION,
     Arm,
@@ -19,44 +18,41 @@ from kvgate.profiles.schema import (
     ProfileSettings,
     ServerSettings,
 )
-from kvgate.schema import NAME_PATTERN, validate
-from kvgate.servers import ENGINES
-from kvgate.workloads import WORKLOADS
 
 Toml = dict[str, Any]
-_SIZE_LIMIT = files.MIB
 
 
-def load_profile(path: Path) -> Profile:
-    where = f"profile {path.stem}" if path.parent == BUILT_IN else str(path)
+def read_profile(
+    path: Path, built_in: Mapping[str, type[GateSettings]], engines: Collection[str]
+) -> Profile:
+    """The tables of `built_in` gates are checked now, and the others once their gate is known."""
+    where = f"profile {path.stem}" if path.parent == finding.BUILT_IN else str(path)
     data = _read(path, ())
-    gates = _take_gates(data, where, "")
+    gates = _take_gates(data, built_in, where, "")
     shared = _table(data.pop("server", {}), where, "server")
     declared = _table(data.pop("arms", {}), where, "arms")
-    top = validate(
-        ProfileSettings, data, where, also=["extends", "server", "arms", "custom", *WORKLOADS]
-    )
+    tables = ["extends", "server", "arms", "custom", *built_in]
+    top = validate(ProfileSettings, data, where, also=tables)
     server = validate(ServerSettings, shared, where, "server")
-    _check_engine(server, where, "server")
-    arms = {name: _arm(name, own, shared, top, where) for name, own in declared.items()}
-    for gate in gates.keys() & WORKLOADS.keys():
-        validate(WORKLOADS[gate].Settings, gates[gate], where, gate)
-    for arm in arms.values():
+    _check_engine(server, engines, where, "server")
+    for gate in gates.keys() & built_in.keys():
+        validate(built_in[gate], gates[gate], where, gate)
+    arms = {}
+    for name, own in declared.items():
+        arm = arms[name] = _arm(name, own, shared, top, [*built_in, *gates], where)
+        _check_engine(arm, engines, where, f"arms.{name}")
         for gate in arm.gates:
             if gate not in gates:
-                raise InputError(f"{where}: arms.{arm.name}.{gate} needs a [{gate}] table.")
-            if gate in WORKLOADS:
-                WORKLOADS[gate].Settings.for_arm(gates[gate], arm, gate, where)
+                raise InputError(f"{where}: arms.{name}.{gate} needs a [{gate}] table.")
+            if gate in built_in:
+                built_in[gate].for_arm(gates[gate], arm, gate, where)
     return Profile(**dict(top), where=where, server=server, arms=arms, gates=gates)
 
 
 def _read(path: Path, children: tuple[Path, ...]) -> Toml:
     if path.resolve() in children:
         raise InputError(f"{path}: 'extends' leads back to this file. Remove the loop.")
-    try:
-        data = tomllib.loads(files.read_text(path, _SIZE_LIMIT))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise InputError(f"{path}: not valid TOML: {error}.") from None
+    data = files.read_toml(path)
     files.check_version(path, data.get("version"), PROFILE_VERSION)
     data.setdefault("name", files.slug(path.stem))
     _anchor_paths(data, path.parent.absolute())
@@ -65,7 +61,7 @@ def _read(path: Path, children: tuple[Path, ...]) -> Toml:
         return data
     if not isinstance(parent, str):
         raise InputError(f"{path}: 'extends' must be the name or path of one profile.")
-    inherited = _read(locate(parent, path.parent), (*children, path.resolve()))
+    inherited = _read(finding.locate(parent, path.parent), (*children, path.resolve()))
     if "model" in data:
         inherited.pop("revision", None)
     return _merged(inherited, data)
@@ -100,9 +96,9 @@ def _table(value: object, where: str, at: str) -> Toml:
     return dict(value)
 
 
-def _take_gates(data: Toml, where: str, at: str) -> dict[str, Toml]:
+def _take_gates(data: Toml, names: Collection[str], where: str, at: str) -> dict[str, Toml]:
     """Remove and return the gate tables. `gate = false` turns off an inherited one."""
-    tables = {gate: data.pop(gate) for gate in WORKLOADS if gate in data}
+    tables = {gate: data.pop(gate) for gate in names if gate in data}
     tables = _table(data.pop("custom", {}), where, f"{at}custom") | tables
     return {
         gate: _table(table, where, at + gate)
@@ -111,21 +107,21 @@ def _take_gates(data: Toml, where: str, at: str) -> dict[str, Toml]:
     }
 
 
-def _arm(name: str, table: object, shared: Toml, top: ProfileSettings, where: str) -> Arm:
+def _arm(
+    name: str, table: object, shared: Toml, top: ProfileSettings, known: Collection[str], where: str
+) -> Arm:
     at = f"arms.{name}"
     if not re.match(NAME_PATTERN, name):
         raise InputError(f"{where}: {at!r}: name arms with letters, digits and _ . + - only.")
     own = _table(table, where, at)
-    gates = _take_gates(own, where, f"{at}.")
-    settings = validate(ArmSettings, own, where, at, also=WORKLOADS)
+    gates = _take_gates(own, set(known) - ArmSettings.model_fields.keys(), where, f"{at}.")
+    settings = validate(ArmSettings, own, where, at, also=known)
     merged = {"kv": name, "reference": top.reference} | _merged(shared, own)
     merged["args"] = [*shared.get("args", []), *settings.args]
-    arm = validate(Arm, merged | {"name": name, "gates": gates}, where, at)
-    _check_engine(arm, where, at)
-    return arm
+    return validate(Arm, merged | {"name": name, "gates": gates}, where, at)
 
 
-def _check_engine(settings: ServerSettings, where: str, at: str) -> None:
-    if settings.engine not in ENGINES:
-        hint = suggest(settings.engine, ENGINES)
+def _check_engine(settings: ServerSettings, engines: Collection[str], where: str, at: str) -> None:
+    if settings.engine not in engines:
+        hint = suggest(settings.engine, engines)
         raise InputError(f"{where}: {at}.engine: unknown engine {settings.engine!r}. {hint}")

@@ -1,14 +1,13 @@
 """What a profile holds. docs/profiles.md describes each key."""
 
-from __future__ import annotations
-
 from fnmatch import fnmatchcase
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator
 
-from kvgate.schema import Count, Name, Seconds, Table, Tokens
+from kvgate.core import Count, Table, Tokens
+from kvgate.core.schema import Name, Seconds
 
 PROFILE_VERSION = 1
 _SECRET_FLAGS = ("--api-key", "--admin-api-key", "--hf-token")

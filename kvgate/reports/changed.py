@@ -1,22 +1,17 @@
 """The replies that changed, chosen and cut for reading side by side."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from itertools import zip_longest
 
-from kvgate.observations import Observation
+from kvgate.core import CellResult, Observation, Row, RunResult, one_line, redact
 from kvgate.reports import outline
-from kvgate.results import CellResult, Row, RunResult
-from kvgate.text import one_line, redact
+from kvgate.run.baselines import STORED_TEXT
 
 _PER_CELL = 3
-_STORED_TEXT = 120
-"""A baseline keeps this many characters of a reply."""
 
 
 @dataclass(frozen=True)
-class Side:
+class ShownReply:
     name: str
     score: str
     same: str
@@ -30,8 +25,8 @@ class Change:
     cell: CellResult
     item: str
     expected: str
-    before: Side
-    after: Side
+    before: ShownReply
+    after: ShownReply
 
 
 def changed_replies(run: RunResult, most: int, width: int) -> tuple[list[Change], int]:
@@ -58,7 +53,7 @@ def _changed(cell: CellResult) -> list[tuple[Row, str, Observation]]:
 
 
 def _differ(before: Observation, after: Observation) -> bool:
-    if len(before.reply) == _STORED_TEXT and before.value == after.value:
+    if len(before.reply) == STORED_TEXT and before.value == after.value:
         return not after.reply.startswith(before.reply)
     return before.reply != after.reply
 
@@ -71,7 +66,7 @@ def _change(cell: CellResult, row: Row, name: str, other: Observation, width: in
     start = parting - width // 3 if parting > 2 * width // 3 else 0
     same = "..." * bool(start) + one_line(texts[0][start:parting])
     before, after = (
-        Side(
+        ShownReply(
             label,
             f"{seen.value:.3g}",
             same,

@@ -1,15 +1,13 @@
 """What `kvgate compare` prints: tables for people, or JSON."""
 
-from __future__ import annotations
-
 from dataclasses import asdict
 from typing import Any
 
-from kvgate.compare import Cell, FileComparison, Side, Tally
-from kvgate.readers.lines import place
-from kvgate.readers.scores import listing, quoted
+from kvgate.analysis.compare import BinComparison, ComparedFile, FileComparison, Tally
+from kvgate.analysis.readers.lines import place
+from kvgate.analysis.readers.scores import listing, quoted
+from kvgate.core import one_line, table
 from kvgate.stats.verdict import Verdict
-from kvgate.text import one_line, table
 
 JSON_VERSION = 1
 _NAMED = 10
@@ -34,7 +32,7 @@ def as_json(found: FileComparison) -> dict[str, Any]:
     }
 
 
-def _cell_json(found: FileComparison, cell: Cell) -> dict[str, Any]:
+def _cell_json(found: FileComparison, cell: BinComparison) -> dict[str, Any]:
     paired = cell.paired
     return {
         "name": cell.name,
@@ -50,7 +48,7 @@ def _cell_json(found: FileComparison, cell: Cell) -> dict[str, Any]:
     }
 
 
-def _side_json(side: Side) -> dict[str, Any]:
+def _side_json(side: ComparedFile) -> dict[str, Any]:
     file = side.file
     return {
         "path": str(file.path),
@@ -94,7 +92,8 @@ def _invalid(found: FileComparison) -> list[str]:
 
 
 def _proved(found: FileComparison) -> list[str]:
-    pooled, margin = found.pooled.paired, _points(-found.margin)
+    pooled = found.pooled.paired
+    margin = _points(-found.margin)
     if found.verdict is Verdict.FAIL:
         failed = [found.pooled] if pooled.verdict is Verdict.FAIL else found.alarms
         return [
@@ -116,12 +115,12 @@ def _proved(found: FileComparison) -> list[str]:
     ]
 
 
-def _source(role: str, side: Side) -> str:
+def _source(role: str, side: ComparedFile) -> str:
     chosen = [f"{kind} {one_line(name, 60)}" for kind, name in side.file.chosen.items()]
     return f"{role}: {place(side.file.path)} ({', '.join([side.file.format, *chosen])})"
 
 
-def _left_out(role: str, side: Side) -> list[str]:
+def _left_out(role: str, side: ComparedFile) -> list[str]:
     lines = []
     if side.errored:
         lines.append(f"{_count(len(side.errored), 'errored row')} in the {role}, not scored:")
@@ -137,7 +136,7 @@ def _left_out(role: str, side: Side) -> list[str]:
     return lines
 
 
-def _name(cell: Cell) -> str:
+def _name(cell: BinComparison) -> str:
     return one_line(cell.name, 60)
 
 
@@ -146,8 +145,9 @@ def _tally(tally: Tally) -> list[str]:
     return [mean, str(tally.n), str(tally.errors)]
 
 
-def _paired(found: FileComparison, cell: Cell) -> list[str]:
-    paired, verdict = cell.paired, found.verdict_of(cell)
+def _paired(found: FileComparison, cell: BinComparison) -> list[str]:
+    paired = cell.paired
+    verdict = found.verdict_of(cell)
     word = verdict.name
     if cell is not found.pooled and verdict is not Verdict.ERROR:
         word = "FAIL (alarm)" if verdict is Verdict.FAIL else "no alarm"
@@ -158,7 +158,7 @@ def _paired(found: FileComparison, cell: Cell) -> list[str]:
     return [_name(cell), str(paired.items), *figures, _points(-found.margin), word]
 
 
-def _seen(cell: Cell) -> str:
+def _seen(cell: BinComparison) -> str:
     return f"{_points(cell.paired.difference)} points on {_count(cell.paired.items, 'pair')}"
 
 

@@ -1,146 +1,168 @@
-"""The page's charts: times, drift, formats and trends."""
-
-from __future__ import annotations
+"""What the page's charts show: bounds, times, drift, formats and trends."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from statistics import median
 
-from kvgate.observations import Observation
+from kvgate.core import CellResult, CheckResult, Observation, RunResult, wording
 from kvgate.reports import figures, history, outline
-from kvgate.reports.plots import Plot, Point, Series, plot
+from kvgate.reports.charts import Bounds, Chart, Point, Series
 from kvgate.reports.tradeoffs import Tradeoff
-from kvgate.results import CellResult, CheckResult, RunResult
-from kvgate.stats.verdict import Verdict
 
 _POSITION_GROUPS = 64
-_UNITS = {"points": "points", "percent": "%", "bias": "%", "gain": "ratio"}
-
-Side = tuple[str, bool]
-"""An arm's name, and whether it was measured as a reference."""
-Samples = dict[Side, dict[float, list[float]]]
+_IN_PERCENT = {"points": "points", "percent": "%", "bias": "%"}
+_SCALES = {
+    "points": ("Scores, in points: left is worse", (-4.0, 2.5), -1),
+    "percent": ("Ratios, in percent: right is worse", (-2.5, 4.0), 1),
+    "nats": ("Drift, in nats: right is worse", (-0.25, 3.0), 1),
+}
 
 
 class Curves:
-    """An arm keeps its colour and mark in every chart of the run."""
+    """The charts of one run. An arm keeps its colour and mark in all of them."""
 
     def __init__(self, run: RunResult) -> None:
         self._cells = outline.measured(run)
         names = [cell.arm for cell in self._cells] + [cell.reference for cell in self._cells]
         self._styles = {name: style for style, name in enumerate(dict.fromkeys(names))}
 
-    def times(self) -> list[Plot]:
-        samples: Samples = {}
-        for length, cells in self._by_length("ttft").items():
-            for side, seen in _observations(cells):
-                samples.setdefault(side, {}).setdefault(length, []).append(1000 * seen.value)
-        plots = [plot("Cold TTFT by length", "prompt tokens", "median ms", self._medians(samples))]
+    def times(self) -> list[Chart]:
+        timed = [cell for cells in self._by_length("ttft").values() for cell in cells]
+        series = self._medians(timed, lambda cell, seen: {outline.length_of(cell) or 0: seen.value})
+        charts = [Chart("Cold TTFT by length", "prompt tokens", "median ms", series)]
         for length, cells in self._by_length("chunk").items():
-            samples, basis = {}, ""
-            for side, seen in _observations(cells):
-                basis = basis or " (ESTIMATED)" * bool(seen.metrics.get("estimated"))
-                for number in range(1, len(seen.metrics) + 1):
-                    if (seconds := seen.metrics.get(f"chunk {number}")) is not None:
-                        samples.setdefault(side, {}).setdefault(number, []).append(1000 * seconds)
-            ticks = {n: f"{n:g}" for chunks in samples.values() for n in chunks}
-            title = f"Chunk time by position, {length:,} tokens{basis}"
-            plots.append(plot(title, "chunk", "median ms", self._medians(samples), ticks))
-        return list(filter(None, plots))
+            series = self._medians(cells, lambda _, seen: _chunk_times(seen))
+            estimated = any(row.arm.metrics.get("estimated") for c in cells for row in c.rows)
+            title = f"Chunk time by position, {length:,} tokens" + " (ESTIMATED)" * estimated
+            ticks = {point.x: f"{point.x:g}" for each in series for point in each.points}
+            charts.append(Chart(title, "chunk", "median ms", series, ticks))
+        return [chart for chart in charts if chart.series]
 
-    def drift(self) -> list[Plot]:
-        plots = []
-        for length, cells in self._by_length("drift").items():
-            series = [
-                Series(cell.arm, _by_position(cell), self._styles[cell.arm]) for cell in cells
-            ]
-            title = f"Drift after {length:,} tokens"
-            plots.append(plot(title, "output position", "mean KL, nats", series))
-        return list(filter(None, plots))
-
-    def formats(self, found: Sequence[Tradeoff]) -> list[Plot]:
-        capacity = [self._spot(each, each.capacity) for each in found if each.capacity]
-        references = {e.reference: e.reference_capacity for e in found if e.reference_capacity}
-        capacity += [self._origin(name, tokens) for name, tokens in references.items() if capacity]
-        charts = [("KV capacity", "KV capacity, tokens", capacity)]
-        for name, effects in (
-            ("TTFT", [each.ttft for each in found]),
-            ("time per token", [each.decode for each in found]),
-        ):
-            timed = [(each, e[1]) for each, e in zip(found, effects, strict=True) if e]
-            spots = [self._spot(each, 100 * check.difference) for each, check in timed]
-            spots += [self._origin(n, 0) for n in dict.fromkeys(e.reference for e, _ in timed)]
-            charts.append((name, f"{name} against the reference, % (+ is worse)", spots))
-        plots = [
-            plot(f"Accuracy against {name}", x_title, "worst cell, points", series)
-            for name, x_title, series in charts
+    def drift(self) -> list[Chart]:
+        return [
+            Chart(
+                f"Drift after {length:,} tokens",
+                "output position",
+                "mean KL, nats",
+                [Series(cell.arm, _by_position(cell), self._styles[cell.arm]) for cell in cells],
+            )
+            for length, cells in self._by_length("drift").items()
         ]
-        return list(filter(None, plots))
 
-    def _spot(self, each: Tradeoff, x: float) -> Series:
-        return Series(each.arm, [_point(x, each.accuracy[1], each.arm)], self._styles[each.arm])
+    def formats(self, found: Sequence[Tradeoff]) -> list[Chart]:
+        capacities = [(e, e.capacity, e.reference_capacity) for e in found if e.capacity]
+        ttfts = [(e, 100 * e.ttft[1].difference, 0) for e in found if e.ttft]
+        decodes = [(e, 100 * e.decode[1].difference, 0) for e in found if e.decode]
+        charts = [
+            self._tradeoff("KV capacity", "tokens", capacities),
+            self._tradeoff("TTFT", "% above the reference", ttfts),
+            self._tradeoff("time per token", "% above the reference", decodes),
+        ]
+        return [chart for chart in charts if chart.series]
 
-    def _origin(self, name: str, x: float) -> Series:
-        return Series(f"{name} (reference)", [Point(x, 0)], self._styles[name], dashed=True)
+    def _tradeoff(
+        self, name: str, unit: str, places: Sequence[tuple[Tradeoff, float, float | None]]
+    ) -> Chart:
+        """`places` holds each arm with its own place on the axis, and its reference's."""
+        series = [
+            Series(each.arm, [_point(x, each.accuracy[1])], self._styles[each.arm])
+            for each, x, _ in places
+        ]
+        references = {each.reference: x for each, _, x in places if x is not None}
+        series += [self._series(arm, True, [Point(x, 0)]) for arm, x in references.items()]
+        return Chart(f"Accuracy against {name}", f"{name}, {unit}", "worst cell, points", series)
 
     def _by_length(self, gate: str) -> dict[int, list[CellResult]]:
-        found: dict[int, list[CellResult]] = {}
+        found = defaultdict(list)
         for cell in self._cells:
             if cell.gate == gate and (length := outline.length_of(cell)):
-                found.setdefault(length, []).append(cell)
+                found[length].append(cell)
         return dict(sorted(found.items()))
 
-    def _medians(self, samples: Samples) -> list[Series]:
-        series = []
-        for (name, is_reference), by_x in sorted(samples.items(), key=lambda each: each[0][1]):
-            medians = {x: median(values) for x, values in sorted(by_x.items())}
-            points = [Point(x, y, tip=figures.quantity(y, "ms")) for x, y in medians.items()]
-            label = name + " (reference)" * is_reference
-            series.append(Series(label, points, self._styles[name], dashed=is_reference))
-        return series
+    def _medians(
+        self,
+        cells: Iterable[CellResult],
+        seconds: Callable[[CellResult, Observation], dict[int, float]],
+    ) -> list[Series]:
+        samples: dict[tuple[bool, str], dict[int, list[float]]] = {}
+        for cell in cells:
+            for row in cell.rows:
+                for side, seen in (
+                    ((False, cell.arm), row.arm),
+                    ((True, cell.reference), row.reference),
+                ):
+                    for x, value in seconds(cell, seen).items() if seen else ():
+                        samples.setdefault(side, {}).setdefault(x, []).append(1000 * value)
+        return [
+            self._series(arm, is_reference, [Point(x, median(by_x[x])) for x in sorted(by_x)])
+            for (is_reference, arm), by_x in sorted(samples.items())
+        ]
+
+    def _series(self, arm: str, is_reference: bool, points: list[Point]) -> Series:
+        return Series(arm + " (reference)" * is_reference, points, self._styles[arm], is_reference)
 
 
-def trend_plots(runs: Sequence[RunResult]) -> list[Plot]:
+def bounds(run: RunResult) -> list[Bounds]:
+    checks = [(cell, check) for cell in outline.red_first(run) for check in cell.checks]
+    drawn = [
+        (cell, check) for cell, check in checks if check.sampled and 0 < check.margin < math.inf
+    ]
+    charts = [
+        Bounds(*scale, [_bound_row(cell, check) for cell, check in drawn if check.unit == unit])
+        for unit, scale in _SCALES.items()
+    ]
+    return [chart for chart in charts if chart.rows]
+
+
+def _bound_row(cell: CellResult, check: CheckResult) -> tuple[str, str, Point]:
+    parts = [f"{cell.cell} on {cell.arm}", check.slice, check.metric]
+    what = f"{', '.join(filter(None, parts))}, against {figures.against(cell, check)}"
+    difference = wording.figure(check, check.difference)
+    outcome = f"{difference} {wording.bound(check)} {figures.verdict_word(cell, check)}"
+    scale = 1 / check.margin
+    return what, outcome, Point(scale * check.difference, 0, _ends(check, scale), check.is_red)
+
+
+def trends(runs: Sequence[RunResult]) -> list[Chart]:
     days = {history.started(run).date() for run in runs}
     style = "%m-%d" if len(days) > 1 else "%H:%M"
     ticks = {float(n): history.started(run).strftime(style) for n, run in enumerate(runs)}
-    plots = []
+    charts = []
     for trend in history.trends(runs):
         checks = trend.checks.items()
-        points = [_point(n, check, history.when(runs[n]), judged=True) for n, check in checks]
-        series = [Series("difference and bound", points)]
-        signs = {"points": [-1], "bias": [1, -1]}.get(trend.latest.unit, [1])
-        for sign in signs:
+        unit = trend.latest.unit
+        series = [Series("difference and bound", [_point(n, c, c.is_red) for n, c in checks])]
+        for sign in {"points": [-1], "bias": [1, -1]}.get(unit, [1]):
             # Drawn as steps, since a profile's margin can change from one run to the next.
             steps = [
                 Point(n + half, sign * check.margin * _scale(check))
                 for n, check in checks
                 for half in (-0.5, 0.5)
             ]
-            series.append(Series("margin" * (sign == signs[0]), steps, limit=True))
-        unit = _UNITS.get(trend.latest.unit, trend.latest.unit)
-        plots.append(plot(trend.title, "run", unit, series, ticks))
-    return list(filter(None, plots))
+            series.append(Series("margin", steps, style=None))
+        charts.append(Chart(trend.title, "run", _IN_PERCENT.get(unit, unit), series, ticks))
+    return charts
 
 
 def _scale(check: CheckResult) -> int:
-    return 100 if check.unit in ("points", "percent", "bias") else 1
+    return 100 if check.unit in _IN_PERCENT else 1
 
 
-def _point(x: float, check: CheckResult, name: str, *, judged: bool = False) -> Point:
+def _ends(check: CheckResult, scale: float) -> tuple[float, float]:
+    lower = -math.inf if check.lower is None else scale * check.lower
+    upper = math.inf if check.upper is None else scale * check.upper
+    return lower, upper
+
+
+def _point(x: float, check: CheckResult, red: bool = False) -> Point:
     scale = _scale(check)
-    lower, upper = (None if end is None else scale * end for end in (check.lower, check.upper))
-    red = check.verdict is Verdict.FAIL or (check.verdict is not Verdict.PASS and not check.slice)
-    tip = f"{name}: {figures.figure(check, check.difference)} {figures.bound(check)}"
-    span = (lower, upper) if check.sampled else None
-    return Point(x, scale * check.difference, span, judged and red, f"{tip} {check.verdict.name}")
+    return Point(x, scale * check.difference, _ends(check, scale) if check.sampled else None, red)
 
 
-def _observations(cells: Iterable[CellResult]) -> Iterable[tuple[Side, Observation]]:
-    for cell in cells:
-        for row in cell.rows:
-            yield (cell.arm, False), row.arm
-            if row.reference:
-                yield (cell.reference, True), row.reference
+def _chunk_times(seen: Observation) -> dict[int, float]:
+    names = {number: f"chunk {number}" for number in range(1, len(seen.metrics) + 1)}
+    return {number: seen.metrics[name] for number, name in names.items() if name in seen.metrics}
 
 
 def _by_position(cell: CellResult) -> list[Point]:
@@ -151,6 +173,5 @@ def _by_position(cell: CellResult) -> list[Point]:
     for start in range(0, positions, size):
         stop = min(start + size, positions)
         kls = [kl for document in documents for kl in document[start:stop]]
-        mean = sum(kls) / len(kls)
-        points.append(Point((start + 1 + stop) / 2, mean, tip=figures.quantity(mean, "nats")))
+        points.append(Point((start + 1 + stop) / 2, sum(kls) / len(kls)))
     return points

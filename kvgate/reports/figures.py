@@ -1,24 +1,12 @@
 """The words and figures that every kind of report shares."""
 
-from __future__ import annotations
-
 from collections import Counter
 
-from kvgate.results import CellResult, CheckResult, RunResult
-from kvgate.servers.attestation import Attestation
+from kvgate.core import Attestation, CellResult, CheckResult, RunResult
+from kvgate.core.wording import bound, figure, margin, quantity, values
 from kvgate.stats.verdict import Verdict
 
-COLUMNS = (
-    "cell",
-    "arm",
-    "reference",
-    "values",
-    "difference",
-    "bound",
-    "margin",
-    "items",
-    "verdict",
-)
+COLUMNS = "cell arm reference values difference bound margin items verdict".split()  # noqa: SIM905
 _LEGENDS = {
     "points": "Scores are in points, arm minus reference.",
     "percent": "Percentages are median ratios, and + is worse.",
@@ -30,50 +18,6 @@ def legend(run: RunResult) -> str:
     units = {check.unit for cell in run.cells for check in cell.checks}
     sentences = [text for unit, text in _LEGENDS.items() if unit in units]
     return " ".join([*sentences, "PASS: the whole bound is within the margin."])
-
-
-def figure(check: CheckResult, value: float | None, digits: int = 1) -> str:
-    if value is None:
-        return "open"
-    if check.unit in ("nats", "count"):
-        return f"{value:.3g}"
-    if check.unit == "gain":
-        return f"{value:.2f}x"
-    return f"{round(100 * value, digits) + 0.0:+.{digits}f}" + "%" * (check.unit != "points")
-
-
-def quantity(value: float, unit: str) -> str:
-    if unit == "s" and abs(value) < 10:
-        value, unit = 1000 * value, "ms"
-    number = f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
-    return f"{number}x" if unit == "x" else f"{number} {unit}".strip()
-
-
-def values(check: CheckResult) -> str:
-    sides = check.arm_value, check.other_value
-    shown = [
-        f"{100 * value:.1f}" if check.unit == "points" else quantity(value, check.value_unit)
-        for value in sides
-        if value is not None
-    ]
-    return " vs ".join(shown) or "-"
-
-
-def bound(check: CheckResult) -> str:
-    if not check.sampled:
-        return "-"
-    # An early stop leaves a bound just past its margin, where one digit would show them equal.
-    ends = [
-        figure(check, end, 2 if figure(check, end) == margin(check) else 1)
-        for end in (check.lower, check.upper)
-    ]
-    return f"[{', '.join(ends)}]"
-
-
-def margin(check: CheckResult) -> str:
-    if check.unit == "bias":
-        return f"±{check.margin:.1%}"
-    return figure(check, -check.margin if check.unit == "points" else check.margin)
 
 
 def against(cell: CellResult, check: CheckResult) -> str:
@@ -114,34 +58,6 @@ def table_rows(cell: CellResult) -> list[list[str]]:
         ]
         for check in cell.checks
     ]
-
-
-def finding(check: CheckResult) -> str:
-    """Say in a sentence what a check that did not pass has proved."""
-    where = ", ".join(
-        filter(None, [f"{check.name} against {check.against}", check.metric, check.slice])
-    )
-    change = figure(check, check.difference)
-    if not check.sampled:
-        sides = f" ({values(check)})" if check.arm_value is not None else ""
-        return f"{where}: {change}{sides}, where the limit is {margin(check)}."
-    seen = f"{change}{' points' * (check.unit == 'points')} on {check.items} items"
-    if check.verdict is Verdict.FAIL:
-        least = figure(check, check.upper if check.unit == "points" else check.lower)
-        proof = f"It is proved to be {least} or worse, beyond the margin of {margin(check)}."
-        return f"{where}: {seen}. {proof}"
-    if check.starts > 1 and check.difference > check.margin:
-        more = f"It is slower than allowed, but {check.starts} starts are too few to prove a FAIL."
-    elif check.starts > 1:
-        more = f"More than {check.starts} starts of each arm could settle it (timing_starts)."
-    elif check.needed:
-        more = f"About {check.needed:,} items would settle it (--kv-items)."
-    else:
-        more = "It lies so near the margin that no budget is likely to settle it."
-    return (
-        f"{where}: {seen}. It is proved to lie in {bound(check)}, which does not clear the "
-        f"margin of {margin(check)}. {more}"
-    )
 
 
 def describe_server(found: Attestation) -> str:
@@ -193,3 +109,7 @@ def tally(run: RunResult) -> str:
 
 def subject(profile: str, engine: str, model: str) -> str:
     return f"profile {profile}, engine {engine}, model {model}"
+
+
+def figure_rows(cell: CellResult) -> list[list[str]]:
+    return [[each.name, quantity(each.value, each.unit), each.basis] for each in cell.figures]

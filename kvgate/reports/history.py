@@ -1,16 +1,15 @@
 """Several runs of one profile: their order, each check's trend, and when a cell went red."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
-from kvgate.errors import InputError
+from kvgate.core import CellResult, CheckResult, InputError, RunResult, read_results
 from kvgate.reports import figures, outline
-from kvgate.results import CellResult, CheckResult, RunResult, read_results
 from kvgate.stats.verdict import Verdict
+
+COLUMNS = "cell", "arm", "red runs", "first red, engine commit", "last green, engine commit"
 
 
 def read_runs(paths: Sequence[Path]) -> list[RunResult]:
@@ -54,25 +53,20 @@ def build(run: RunResult, arm: str) -> str:
 
 
 @dataclass(frozen=True)
-class Sighting:
-    run: RunResult
-    cell: CellResult
-
-    @property
-    def label(self) -> str:
-        return f"{when(self.run)}, {figures.verdict_word(self.cell)}"
-
-    @property
-    def build(self) -> str:
-        return build(self.run, self.cell.arm)
-
-
-@dataclass(frozen=True)
 class Streak:
-    cell: CellResult
-    length: int
-    first_red: Sighting
-    last_green: Sighting | None
+    """The runs in which a cell has been red, each with the cell as it was then."""
+
+    red: list[tuple[RunResult, CellResult]]
+    last_green: tuple[RunResult, CellResult] | None
+
+    def row(self) -> list[str]:
+        cell = self.red[-1][1]
+        green = _sighting(*self.last_green) if self.last_green else "none of these runs"
+        return [cell.cell, cell.arm, str(len(self.red)), _sighting(*self.red[0]), green]
+
+
+def _sighting(run: RunResult, cell: CellResult) -> str:
+    return f"{when(run)}, {figures.verdict_word(cell)}, {build(run, cell.arm)}"
 
 
 def streaks(runs: Sequence[RunResult]) -> list[Streak]:
@@ -82,14 +76,13 @@ def streaks(runs: Sequence[RunResult]) -> list[Streak]:
         if cell.is_green:
             continue
         seen = [
-            Sighting(run, other)
+            (run, other)
             for run in runs
             for other in run.cells
             if (other.cell, other.arm) == (cell.cell, cell.arm)
         ]
-        start = max((n + 1 for n, each in enumerate(seen[:-1]) if each.cell.is_green), default=0)
-        green = seen[start - 1] if start else None
-        found.append(Streak(cell, len(seen) - start, seen[start], green))
+        start = max((n + 1 for n, (_, old) in enumerate(seen[:-1]) if old.is_green), default=0)
+        found.append(Streak(seen[start:], seen[start - 1] if start else None))
     return found
 
 

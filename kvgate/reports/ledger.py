@@ -1,15 +1,13 @@
 """What `kvgate ledger` prints: tables for people, or JSON."""
 
-from __future__ import annotations
-
 from dataclasses import asdict
 from typing import Any
 
-from kvgate.ledger import BIAS_LIMIT, Audit
-from kvgate.readers.lines import place
+from kvgate.analysis.ledger import BIAS_LIMIT, Audit
+from kvgate.analysis.readers.lines import place
+from kvgate.core import one_line, table
 from kvgate.reports.ttft import figure_table
 from kvgate.stats.verdict import Verdict
-from kvgate.text import one_line, table
 
 JSON_VERSION = 1
 
@@ -19,8 +17,8 @@ def as_json(found: Audit) -> dict[str, Any]:
     return {
         "version": JSON_VERSION,
         "verdict": found.verdict.value,
-        "samples": found.samples,
-        "total_ms": found.total_ms,
+        "samples": simulated.samples,
+        "total_ms": simulated.total_ms,
         "real_ms": found.real_ms,
         "bias": found.bias,
         "bias_limit": BIAS_LIMIT,
@@ -45,7 +43,7 @@ def as_text(found: Audit) -> str:
         for s in simulated.chunks
     ]
     parts = [
-        [name, f"{ms:,.6g} ms", f"{ms / found.total_ms:.1%}"]
+        [name, f"{ms:,.6g} ms", f"{ms / simulated.total_ms:.1%}"]
         for name, ms in sorted(simulated.components_ms.items(), key=lambda part: -part[1])
         if ms
     ]

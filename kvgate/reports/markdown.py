@@ -4,21 +4,21 @@ All text from a results file goes in a code span or block: GitHub makes mentions
 references and links even of backslash-escaped text, but never of code.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from kvgate.core import CellResult, RunResult, one_line, printable, redact, wording
 from kvgate.reports import figures, history, outline, tradeoffs
-from kvgate.reports.changed import Side, changed_replies
-from kvgate.results import CellResult, RunResult
-from kvgate.text import one_line, printable, redact
+from kvgate.reports.changed import ShownReply, changed_replies
 
 LIMIT = 65_000
 """In bytes, which are never fewer than the characters of GitHub's limit of 65,536."""
-_NAME, _PROSE = 200, 2000
-_REPLIES, _REPLY_WIDTH, _TREND_RUNS = 10, 120, 7
+_NAME = 200
+_PROSE = 2000
+_REPLIES = 10
+_REPLY_WIDTH = 120
+_TREND_RUNS = 7
 _CUT = "\n\n**Cut to fit: {} of {} entries.** `kvgate report --html` has them all."
 _TEXT_COLUMNS = 4
 
@@ -31,7 +31,8 @@ class _Section:
     foot: str = ""
 
     def text(self, room: int | None = None) -> str:
-        opening, foot = f"\n\n### {self.title}\n{self.head}", self.foot and f"\n\n{self.foot}"
+        opening = f"\n\n### {self.title}\n{self.head}"
+        foot = self.foot and f"\n\n{self.foot}"
         lines = [f"\n{entry}" for entry in self.entries]
         whole = opening + "".join(lines) + foot
         if room is None or _size(whole) <= room:
@@ -55,7 +56,7 @@ def render_markdown(runs: Sequence[RunResult]) -> str:
     sections = [
         _verdicts(run),
         _streaks(runs),
-        _Section("Findings", [_finding(*found) for found in outline.findings(run)]),
+        _Section("Findings", [_finding(cell) for cell in outline.findings(run)]),
         _Section("Errors", _errors(run)),
         _Section("Waivers", [_waiver(cell) for cell in outline.waivers(run)]),
         _formats(run),
@@ -80,38 +81,21 @@ def _fit(sections: list[_Section], room: int) -> str:
 
 
 def _verdicts(run: RunResult) -> _Section:
-    rows = [
-        _row(
-            row[-1] if row[-1] == "PASS" else f"**{row[-1]}**",
-            *map(_boxed, row[:_TEXT_COLUMNS]),
-            *row[_TEXT_COLUMNS:-1],
-        )
-        for row in outline.verdict_rows(run)
-    ]
-    header = _header([figures.COLUMNS[-1], *figures.COLUMNS[:-1]])
-    return _Section("Verdicts", rows, header, figures.legend(run))
+    rows = []
+    for verdict, *rest in outline.verdict_rows(run):
+        word = verdict if verdict == "PASS" else f"**{verdict}**"
+        rows.append(_row(word, *map(_boxed, rest[:_TEXT_COLUMNS]), *rest[_TEXT_COLUMNS:]))
+    return _Section("Verdicts", rows, _header(outline.COLUMNS), figures.legend(run))
 
 
 def _streaks(runs: Sequence[RunResult]) -> _Section:
-    rows = [
-        _row(
-            _boxed(streak.cell.cell),
-            _boxed(streak.cell.arm),
-            str(streak.length),
-            *(
-                f"{seen.label}, {_boxed(seen.build)}" if seen else "none of these runs"
-                for seen in (streak.first_red, streak.last_green)
-            ),
-        )
-        for streak in history.streaks(runs)
-    ]
-    columns = ["cell", "arm", "red runs", "first red, engine commit", "last green, engine commit"]
-    return _Section("Red since", rows, _header(columns))
+    rows = [_row(*map(_boxed, streak.row())) for streak in history.streaks(runs)]
+    return _Section("Red since", rows, _header(history.COLUMNS))
 
 
-def _finding(cell: CellResult, sentences: list[str]) -> str:
+def _finding(cell: CellResult) -> str:
     lines = [f"- **{figures.verdict_word(cell)}** {_named(cell)}"]
-    lines += [f"  - {_code(sentence, _PROSE)}" for sentence in sentences]
+    lines += [f"  - {_code(sentence, _PROSE)}" for sentence in cell.findings]
     return "\n".join(lines + [f"  - Rerun: {_code(cell.rerun, _PROSE)}"] * bool(cell.rerun))
 
 
@@ -150,7 +134,7 @@ def _replies(run: RunResult) -> _Section:
     return _Section("Changed replies", rows, _header(["item", "expected", "before", "after"]), foot)
 
 
-def _reply(side: Side) -> str:
+def _reply(side: ShownReply) -> str:
     # The quotes keep a reply from being a formula when the table is pasted into a spreadsheet.
     text = _boxed(f"“{side.same}{side.rest}”", _PROSE)
     return f"{_boxed(side.name)} scores {side.score}: {text}" + " (cut off)" * side.cut_off
@@ -162,7 +146,7 @@ def _trends(runs: Sequence[RunResult]) -> _Section:
         _row(
             _boxed(trend.title),
             *(
-                f"{figures.figure(check, check.difference)} {check.verdict.name}" if check else "-"
+                f"{wording.figure(check, check.difference)} {check.verdict.name}" if check else "-"
                 for check in map(trend.checks.get, places)
             ),
         )

@@ -1,11 +1,10 @@
 """What the Markdown and the page both say about one run, as plain text not yet escaped."""
 
-from __future__ import annotations
-
+from kvgate.core import Attestation, CellResult, RunResult
 from kvgate.reports import figures
-from kvgate.results import CellResult, RunResult
-from kvgate.servers.attestation import Attestation
 from kvgate.stats.verdict import Verdict
+
+COLUMNS = [figures.COLUMNS[-1], *figures.COLUMNS[:-1]]
 
 
 def red_first(run: RunResult) -> list[CellResult]:
@@ -19,7 +18,7 @@ def measured(run: RunResult) -> list[CellResult]:
 
 
 def verdict_rows(run: RunResult) -> list[list[str]]:
-    """Return the terminal's table without the slices that raised no alarm."""
+    """Return the terminal's table, verdict first, without the slices that raised no alarm."""
     rows = []
     for cell in red_first(run):
         for place, row in enumerate(figures.table_rows(cell)):
@@ -28,24 +27,12 @@ def verdict_rows(run: RunResult) -> list[list[str]]:
                 rows.append(row)
             elif check.verdict is Verdict.FAIL:
                 rows.append([f"{cell.cell}, {check.slice}", *row[1:]])
-    return rows
+    return [[row[-1], *row[:-1]] for row in rows]
 
 
-def findings(run: RunResult) -> list[tuple[CellResult, list[str]]]:
-    """Return what each FAIL or INCONCLUSIVE cell has proved."""
-    return [
-        (
-            cell,
-            [
-                figures.finding(check)
-                for check in cell.checks
-                if check.verdict is cell.verdict
-                and (check.verdict is Verdict.FAIL or not check.slice)
-            ],
-        )
-        for cell in red_first(run)
-        if cell.verdict in (Verdict.FAIL, Verdict.INCONCLUSIVE)
-    ]
+def findings(run: RunResult) -> list[CellResult]:
+    """Return the cells that have a valid measurement and did not pass."""
+    return [c for c in red_first(run) if c.verdict in (Verdict.FAIL, Verdict.INCONCLUSIVE)]
 
 
 def errors(run: RunResult) -> dict[str, list[CellResult]]:

@@ -1,7 +1,5 @@
 """Results as one HTML page that loads nothing and runs nothing."""
 
-from __future__ import annotations
-
 import base64
 import hashlib
 from collections.abc import Sequence
@@ -10,19 +8,19 @@ from importlib.resources import files
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
-from kvgate.reports import bars, depths, figures, history, outline, plots, tradeoffs
+from kvgate.core import RunResult, printable
+from kvgate.reports import curves, depths, figures, history, outline, tradeoffs
 from kvgate.reports.changed import changed_replies
-from kvgate.reports.curves import Curves, trend_plots
-from kvgate.results import RunResult
-from kvgate.text import printable
 
-_REPLIES, _REPLY_WIDTH = 30, 400
+_REPLIES = 30
+_REPLY_WIDTH = 400
 
 
 def render_page(runs: Sequence[RunResult]) -> str:
     run = runs[-1]
     css = files("kvgate.reports").joinpath("templates", "page.css").read_text(encoding="utf-8")
-    curves, formats = Curves(run), tradeoffs.tradeoffs(run)
+    charts = curves.Curves(run)
+    formats = tradeoffs.tradeoffs(run)
     replies, changed = changed_replies(run, _REPLIES, _REPLY_WIDTH)
     return _template().render(
         css=css,
@@ -30,21 +28,19 @@ def render_page(runs: Sequence[RunResult]) -> str:
         run=run,
         runs=runs,
         verdicts=outline.verdict_rows(run),
-        streaks=history.streaks(runs),
+        streaks=[streak.row() for streak in history.streaks(runs)],
         findings=outline.findings(run),
         errors=outline.errors(run),
         waivers=outline.waivers(run),
-        bars=bars.bars(run),
+        bounds=curves.bounds(run),
         heat_maps=depths.heat_maps(run),
-        shades=depths.SHADES,
-        times=curves.times(),
-        drift=curves.drift(),
-        formats=formats,
-        tradeoffs=tradeoffs,
-        format_plots=curves.formats(formats),
+        times=charts.times(),
+        drift=charts.drift(),
+        format_rows=[each.row() for each in formats],
+        format_plots=charts.formats(formats),
         replies=replies,
         changed=changed,
-        trends=trend_plots(runs),
+        trends=curves.trends(runs),
         figured=[cell for cell in outline.measured(run) if cell.figures],
         notes=[*history.changes(runs), *outline.notes(run)],
         servers=outline.servers(run),
@@ -62,7 +58,9 @@ def _template() -> Template:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.globals.update(figures=figures, history=history, frame=plots, caption=bars.caption)
+    environment.globals.update(
+        figures=figures, history=history, outline=outline, tradeoffs=tradeoffs
+    )
     return environment.get_template("page.html")
 
 

@@ -1,18 +1,26 @@
 """A plan as plain text."""
 
-from __future__ import annotations
-
-from kvgate.measure.planning import CellPlan, Plan
+from kvgate.core import one_line, printable, table
 from kvgate.reports.figures import subject
-from kvgate.text import one_line, printable, table
+from kvgate.run.forecast import CellForecast, Forecast
 
-_COLUMNS = ("cell", "arm", "reference", "items", "prompt tokens", "margin", "swing", "tightest")
+_COLUMNS = (
+    "cell",
+    "arm",
+    "reference",
+    "schedule",
+    "items",
+    "prompt tokens",
+    "margin",
+    "swing",
+    "tightest",
+)
 _LEGEND = """Margins are in points. Swing: the items on which the two arms' baselines differ.
 Tightest: the margin that the budget proves in 19 of 20 runs at that swing. With no baselines it is
 the best case, in which no item differs."""
 
 
-def render_plan(plan: Plan) -> str:
+def render_plan(plan: Forecast) -> str:
     starts = ", ".join(
         name if count == 1 else f"{name} x{count}" for name, count in plan.server_starts.items()
     )
@@ -32,12 +40,13 @@ def render_plan(plan: Plan) -> str:
     return "\n".join(lines)
 
 
-def _row(cell: CellPlan) -> list[str]:
+def _row(cell: CellForecast) -> list[str]:
     tightest = "-" if cell.tightest_margin is None else f"{100 * cell.tightest_margin:.1f}"
     return [
         cell.cell,
         cell.arm,
         f"{cell.reference} ({'measured' if cell.reference_measured else 'not run'})",
+        cell.schedule or "-",
         f"{cell.fewest_items} to {cell.items}",
         f"{cell.prompt_tokens:,}",
         "-" if cell.margin is None else f"{100 * cell.margin:.1f}",

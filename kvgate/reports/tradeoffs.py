@@ -1,11 +1,7 @@
-"""What each format costs in accuracy, beside what it buys in KV capacity and speed."""
-
-from __future__ import annotations
-
 from dataclasses import dataclass
 
-from kvgate.reports import figures, outline
-from kvgate.results import CellResult, CheckResult, RunResult
+from kvgate.core import CellResult, CheckResult, RunResult, wording
+from kvgate.reports import outline
 
 COLUMNS = ("arm", "reference", "accuracy, worst cell", "KV capacity", "TTFT", "time per token")
 LEGEND = (
@@ -20,6 +16,8 @@ Effect = tuple[CellResult, CheckResult]
 
 @dataclass(frozen=True)
 class Tradeoff:
+    """What a format costs in accuracy, beside what it buys in KV capacity and speed."""
+
     arm: str
     reference: str
     accuracy: Effect
@@ -67,4 +65,4 @@ def _shown(effect: Effect | None) -> str:
     if effect is None:
         return "-"
     cell, check = effect
-    return f"{cell.cell}: {figures.figure(check, check.difference)} {figures.bound(check)}"
+    return f"{cell.cell}: {wording.figure(check, check.difference)} {wording.bound(check)}"

@@ -1,16 +1,13 @@
 """What `kvgate ttft` prints: tables for people, or JSON."""
 
-from __future__ import annotations
-
-from dataclasses import dataclass
 from typing import Any
 
-from kvgate.context_cap import CAVEAT, CapStudy, buffer_figures, figures
-from kvgate.readers.lines import place
-from kvgate.readers.ttft import Sample, Side
-from kvgate.results import Figure
-from kvgate.stats.verdict import Verdict, worst
-from kvgate.text import table
+from kvgate.analysis.context_cap import CAVEAT, buffer_figures
+from kvgate.analysis.readers.lines import place
+from kvgate.analysis.readers.ttft import Sample
+from kvgate.analysis.ttft import LengthVerdict, TtftComparison
+from kvgate.core import Figure, table
+from kvgate.stats.verdict import Verdict
 
 JSON_VERSION = 1
 _MEASURED_KEYS = (
@@ -24,34 +21,7 @@ _MEASURED_KEYS = (
 _COLUMNS = ("prompt tokens", "samples", "bound on the slowdown", "threshold", "verdict")
 
 
-@dataclass(frozen=True)
-class Cell:
-    """One prompt length. The bounds are on the slowdown as a fraction, like the threshold."""
-
-    prompt_tokens: int
-    lower: float | None
-    upper: float | None
-    verdict: Verdict
-
-
-@dataclass(frozen=True)
-class Report:
-    sides: dict[str, Side]
-    study: CapStudy
-    threshold: float
-    cells: list[Cell]
-    notes: list[str]
-
-    @property
-    def verdict(self) -> Verdict:
-        return worst(cell.verdict for cell in self.cells)
-
-    def figures(self, cell: Cell) -> list[Figure]:
-        length = cell.prompt_tokens
-        return figures(self.study, length, *(side.times(length) for side in self.sides.values()))
-
-
-def as_json(report: Report) -> dict[str, Any]:
+def as_json(report: TtftComparison) -> dict[str, Any]:
     return {
         "version": JSON_VERSION,
         "verdict": report.verdict.value,
@@ -68,7 +38,7 @@ def as_json(report: Report) -> dict[str, Any]:
     }
 
 
-def _cell_json(report: Report, cell: Cell) -> dict[str, Any]:
+def _cell_json(report: TtftComparison, cell: LengthVerdict) -> dict[str, Any]:
     found = report.figures(cell)
     measured = [figure.value for figure in found if figure.basis == "MEASURED"]
     return {
@@ -92,7 +62,7 @@ def _cell_json(report: Report, cell: Cell) -> dict[str, Any]:
     }
 
 
-def _samples(report: Report, cell: Cell) -> list[tuple[str, Sample, bool]]:
+def _samples(report: TtftComparison, cell: LengthVerdict) -> list[tuple[str, Sample, bool]]:
     return [
         (role, sample, warm_up)
         for role, side in report.sides.items()
@@ -102,7 +72,7 @@ def _samples(report: Report, cell: Cell) -> list[tuple[str, Sample, bool]]:
     ]
 
 
-def as_text(report: Report) -> str:
+def as_text(report: TtftComparison) -> str:
     sources = [
         [role, place(path), digest]
         for role, side in report.sides.items()
@@ -135,7 +105,7 @@ def figure_table(title: str, found: list[Figure]) -> str:
     return table((title, "value", "basis"), rows)
 
 
-def _verdict_row(report: Report, cell: Cell) -> list[str]:
+def _verdict_row(report: TtftComparison, cell: LengthVerdict) -> list[str]:
     bounds = ("?" if bound is None else f"{bound:+.1%}" for bound in (cell.lower, cell.upper))
     return [
         f"{cell.prompt_tokens:,}",
@@ -146,8 +116,9 @@ def _verdict_row(report: Report, cell: Cell) -> list[str]:
     ]
 
 
-def _conclusion(report: Report) -> str:
-    verdict, limit = report.verdict, f"{100 * report.threshold:g}%"
+def _conclusion(report: TtftComparison) -> str:
+    verdict = report.verdict
+    limit = f"{100 * report.threshold:g}%"
     at = ", ".join(f"{cell.prompt_tokens:,}" for cell in report.cells if cell.verdict is verdict)
     finding = {
         Verdict.PASS: f"any slowdown is proved to be under {limit}",

@@ -1,7 +1,3 @@
-"""Run the shipped gates under pytest, as a user would, on a server that may have a fault."""
-
-from __future__ import annotations
-
 import json
 import os
 import sys
@@ -9,13 +5,11 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 
-from kvgate import files
-from kvgate.errors import MeasurementError
-from kvgate.results import CellResult, read_results
-from kvgate.selection import Flags, Selection
+from kvgate.core import CellResult, MeasurementError, files, read_results
+from kvgate.run.selection import Flags, Selection
+from kvgate.run.suite import shipped_gates
 from kvgate.selftest.lanes import Lanes
 from kvgate.stats.verdict import Verdict
-from kvgate.suite import shipped_gates
 from kvgate.workloads import WORKLOADS
 
 PROFILE = Path(__file__).with_name("profile.toml")
@@ -23,12 +17,16 @@ ARM = "int4_kivi"
 
 
 class Gates:
+    """Runs the shipped gates under pytest, as a user would, on a server that may have a fault."""
+
     def __init__(self, folder: Path, lanes: Lanes) -> None:
-        self._folder, self._lanes = folder.absolute(), lanes
-        self._recording, self._has_baseline = threading.Lock(), False
+        self._folder = folder.absolute()
+        self._lanes = lanes
+        self._recording = threading.Lock()
+        self._has_baseline = False
         selection = Selection(Flags(profile=str(PROFILE)), folder, folder)
         specs = (spec for workload in WORKLOADS.values() for spec in selection.cells(workload))
-        self.cells = {spec.workload.name: spec.workload for spec in specs}
+        self.cells = {spec.workload.name: spec for spec in specs}
 
     def write_profile(self, fault: str | None) -> None:
         """The arm gets the fault as a flag of its server. Nothing else in the profile differs."""
@@ -46,10 +44,10 @@ class Gates:
 
     def run(self, fault: str | None, cells: Sequence[str]) -> list[CellResult]:
         """Run accuracy cells, or else timing cells, in one pytest."""
-        workloads = [self.cells[cell] for cell in cells]
-        if any(workload.gate == "drift" for workload in workloads):
+        specs = [self.cells[cell] for cell in cells]
+        if any(spec.workload.gate == "drift" for spec in specs):
             self._record_baseline()
-        is_timing = workloads[0].is_timing
+        is_timing = specs[0].request.timed
         flags = ["-k", " or ".join(map(_keywords, cells)), *["--kv-ref=main"] * is_timing]
         name = cells[0] if len(cells) == 1 else "perf" if is_timing else "quality"
         results = self._pytest(fault, name, flags)
@@ -72,7 +70,8 @@ class Gates:
 
     def _pytest(self, fault: str | None, name: str, flags: list[str]) -> list[CellResult]:
         report = self.profile(fault).with_name(name)
-        results, log = report / "results.json", report / "pytest.log"
+        results = report / "results.json"
+        log = report / "pytest.log"
         files.write_atomically(log, "")
         results.unlink(missing_ok=True)
         command = [

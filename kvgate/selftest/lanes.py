@@ -1,14 +1,10 @@
-"""Run the selftest's jobs two at a time: a small model gets more from two cores that way."""
-
-from __future__ import annotations
-
 import subprocess
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from pathlib import Path
 
-from kvgate.servers.hardware import cores
+from kvgate.core.hardware import cores
 
 Job = Callable[[], None]
 
@@ -18,6 +14,8 @@ class Stopped(Exception):
 
 
 class Lanes:
+    """Runs the selftest's jobs two at a time: a small model gets more from two cores that way."""
+
     def __init__(self) -> None:
         self.count = min(2, cores())
         # The model is too small to use more, and a container may not really have the cores.

@@ -1,14 +1,12 @@
 """Which cells caught a fault, and whether the healthy control passed."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from kvgate.core import CellResult
 from kvgate.embedded.faults import FAULTS
-from kvgate.results import CellResult
 from kvgate.selftest import usual
 from kvgate.selftest.gates import ARM, Gates
 from kvgate.selftest.lanes import Job, Lanes
@@ -61,7 +59,8 @@ class Findings:
 
 def catches(cell: CellResult, fault: str) -> bool:
     """INCONCLUSIVE is red too, but proves nothing. An ERROR must have the fault as its cause."""
-    aim, cause = FAULTS[fault].cell or "", FAULTS[fault].error
+    aim = FAULTS[fault].cell or ""
+    cause = FAULTS[fault].error
     if _is_timing(cell.cell) != _is_timing(aim):  # planting any fault can cost some time
         return False
     if cause is None:
@@ -70,7 +69,7 @@ def catches(cell: CellResult, fault: str) -> bool:
 
 
 def _is_timing(cell: str) -> bool:
-    return WORKLOADS[cell.partition("-")[0]].is_timing
+    return WORKLOADS[cell.partition("-")[0]].schedule.timed
 
 
 def testable() -> list[str]:
@@ -79,7 +78,8 @@ def testable() -> list[str]:
 
 class Selftest:
     def __init__(self, folder: Path, progress: Callable[[str], None]) -> None:
-        self._progress, self._lanes = progress, Lanes()
+        self._progress = progress
+        self._lanes = Lanes()
         self._gates = Gates(folder, self._lanes)
         self._results: dict[str | None, dict[str, CellResult]] = {}
         self._needles: dict[tuple[str | None, str], int] = {}
@@ -103,7 +103,7 @@ class Selftest:
         for fault, cells in [(None, control), *plan.items()]:
             new = [cell for cell in cells if cell not in self._results[fault]]
             for is_timing, queue in jobs.items():
-                if chosen := [c for c in new if self._gates.cells[c].is_timing == is_timing]:
+                if chosen := [c for c in new if self._gates.cells[c].request.timed == is_timing]:
                     queue.append(partial(self._gate, fault, chosen))
         # The reference's needles go first, since they show soonest if no server can start.
         self._lanes.run([*needles[:1], *jobs[False], *needles[1:]])

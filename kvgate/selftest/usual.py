@@ -1,7 +1,5 @@
 """The usual practice, for comparison: 20 needles, whose mean must be within 5 points."""
 
-from __future__ import annotations
-
 import asyncio
 import secrets
 from collections.abc import Callable
@@ -9,13 +7,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from kvgate.client import Client, RequestError
-from kvgate.selection import Flags, Selection
-from kvgate.servers.attestation import Attestation
+from kvgate.core import Attestation
+from kvgate.run.selection import Flags, Selection
+from kvgate.servers.client import Client, RequestError
 from kvgate.servers.launched import LaunchedServer
 from kvgate.workloads.needle import Needle
 
-NEEDLES, _ALLOWED_MISSES = 20, 1
+NEEDLES = 20
+_ALLOWED_MISSES = 1
 
 
 class _Trusted(LaunchedServer):

@@ -1,17 +1,14 @@
 """An engine's own records of how long each prefill chunk took."""
 
-from __future__ import annotations
-
 import asyncio
 import re
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from kvgate.core import MeasurementError
 from kvgate.servers.logs import read_log
-
-if TYPE_CHECKING:
-    from kvgate.client import Client
-    from kvgate.replies import Reply
+from kvgate.servers.replies import Reply
 
 Chunks = list[tuple[int, float]]
 """Each chunk's tokens and seconds."""
@@ -23,12 +20,15 @@ _ITERATION = re.compile(
 _STEP = re.compile(r"kvgate: a step of (\d+) tokens took (\S+) ms")
 _GPU_TIMED = "kvgate: steps are timed on the GPU"
 _FLUSH = [100, 101, 102]
-_PATIENCE_S, _POLL_S = 10.0, 0.02
+_PATIENCE_S = 10.0
+_POLL_S = 0.02
 
 
 class ChunkRecords:
     """Made just before a request, and read after it. This one stands for having none."""
 
+    flush: Sequence[int] = ()
+    """A prompt to send before reading, if a record appears only when the engine steps again."""
     by_step_timer = False
     """The times that were read are those of kvgate's hook."""
 
@@ -41,7 +41,7 @@ class ChunkRecords:
         """Return the request fields that set the chunk size, if a request can."""
         return {}
 
-    async def read(self, client: Client, reply: Reply) -> Chunks:
+    async def read(self, reply: Reply) -> Chunks:
         return []
 
 
@@ -51,7 +51,7 @@ class InReply(ChunkRecords):
     def body(self, size: int) -> dict[str, Any]:
         return {"kvgate_chunk": size}
 
-    async def read(self, client: Client, reply: Reply) -> Chunks:
+    async def read(self, reply: Reply) -> Chunks:
         try:
             return [(int(c["tokens"]), c["ms"] / 1000) for c in reply.body["kvgate"]["chunks"]]
         except (LookupError, TypeError, ValueError):
@@ -61,16 +61,17 @@ class InReply(ChunkRecords):
 class IterationLog(ChunkRecords):
     """vLLM's iteration lines. They name no request, so requests must come one at a time."""
 
+    flush = _FLUSH
+
     def __init__(self, log: Path) -> None:
-        self._log, self._start = log, log.stat().st_size
+        self._log = log
+        self._start = log.stat().st_size
 
     @property
     def may_be_waits(self) -> bool:
         return _GPU_TIMED not in read_log(self._log)
 
-    async def read(self, client: Client, reply: Reply) -> Chunks:
-        # On CUDA a record appears only when the engine steps again.
-        await client.complete(_FLUSH, 1)
+    async def read(self, reply: Reply) -> Chunks:
         for _ in range(int(_PATIENCE_S / _POLL_S)):
             text = self._since_start()
             lines = [line for line in _ITERATION.findall(text) if _is_chunk(line[0])]
@@ -80,7 +81,7 @@ class IterationLog(ChunkRecords):
                 break
             await asyncio.sleep(_POLL_S)
         if any(int(generating) for _, generating, _ in lines):
-            raise client.invalid("decoded another request during a timed chunk")
+            raise MeasurementError("the server decoded another request during a timed chunk.")
         logged = [(int(tokens), _seconds(ms)) for tokens, _, ms in lines]
         # An earlier request's last steps can be printed late, so these are the last of them.
         steps = [(int(n), _seconds(ms)) for n, ms in _STEP.findall(text) if _is_chunk(n)]

@@ -1,7 +1,5 @@
 """How one running server departs from the requests and replies that the gates assume."""
 
-from __future__ import annotations
-
 from typing import Any
 
 Body = dict[str, Any]

@@ -1,16 +1,16 @@
-"""Where a server listens, and the plain GET requests that ask it about itself."""
-
-from __future__ import annotations
-
 import json
 import re
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
+import httpx2
+
 
 @dataclass(frozen=True)
 class Endpoint:
+    """Where a server listens, and the plain GET requests that ask it about itself."""
+
     url: str
     model: str
     """The name that requests must use."""
@@ -23,8 +23,6 @@ class Endpoint:
 
     def get(self, route: str, timeout: float = 10) -> tuple[int, str]:
         """Return the status and the body, or 0 and the cause if no reply came."""
-        import httpx2
-
         try:
             response = httpx2.get(
                 self.url + route,

@@ -1,7 +1,3 @@
-"""What an engine's installation holds, found without starting a server."""
-
-from __future__ import annotations
-
 import json
 import re
 import subprocess
@@ -25,6 +21,8 @@ class Plugin:
 
 @dataclass
 class Installation:
+    """What an engine's installation holds, found without starting a server."""
+
     version: str | None = None
     folder: Path | None = None
     """The engine's Python package."""

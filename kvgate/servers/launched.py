@@ -1,7 +1,3 @@
-"""A server that kvgate starts, waits for, attests and stops."""
-
-from __future__ import annotations
-
 import contextlib
 import os
 import re
@@ -13,21 +9,24 @@ from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 
-from kvgate.errors import MeasurementError
-from kvgate.model import Model, digest
+from kvgate.core import hardware
+from kvgate.core.attestation import Attestation
+from kvgate.core.errors import MeasurementError
+from kvgate.core.model import Model, digest
+from kvgate.core.text import is_secret_name, redact, remember_secret
 from kvgate.profiles.finding import find_program
 from kvgate.profiles.schema import Arm
-from kvgate.servers import ENGINES, hardware, logs
-from kvgate.servers.attestation import Attestation, check_arm, storage
+from kvgate.servers import logs
+from kvgate.servers.attestation import check_arm, storage
 from kvgate.servers.chunks import ChunkRecords
 from kvgate.servers.endpoint import Endpoint
-from kvgate.servers.engine import Amendment, expand
+from kvgate.servers.engines import ENGINES
+from kvgate.servers.engines.base import Amendment, expand
 from kvgate.servers.installation import Installation
 from kvgate.servers.needs import NO_NEEDS, Needs
 from kvgate.servers.process import ServerProcess, free_port
 from kvgate.servers.server import Server, card_facts
 from kvgate.servers.source import SourceWitness
-from kvgate.text import is_secret_name, redact, remember_secret
 
 _ENGINE_VARIABLE = re.compile(
     r"VLLM_|SGLANG_|LLAMA_|GGML_|CUDA_|CUBLAS|NCCL_|ROCM_|HIP_|(PY)?TORCH|FLASH|TRITON|OMP_|LD_|PYTHONPATH$"
@@ -62,6 +61,8 @@ def survey(arm: Arm) -> Installation:
 
 
 class LaunchedServer(Server):
+    """A server that kvgate starts, waits for, attests and stops."""
+
     def __init__(
         self,
         arm: Arm,
@@ -74,11 +75,14 @@ class LaunchedServer(Server):
         super().__init__(arm)
         self.log = log
         self.amendments: list[str] = []
-        self._engine, self._source = ENGINES[arm.engine], _declared_source(arm)
+        self._engine = ENGINES[arm.engine]
+        self._source = _declared_source(arm)
         # The unique name proves that the server which answers on the port is this one.
-        port, served_name = free_port(), f"kvgate-{arm.name}-{secrets.token_hex(4)}"
+        port = free_port()
+        served_name = f"kvgate-{arm.name}-{secrets.token_hex(4)}"
         self.endpoint = Endpoint(f"http://127.0.0.1:{port}", served_name)
-        command, env = command_line(arm, model, port, served_name), _environment(arm, needs)
+        command = command_line(arm, model, port, served_name)
+        env = _environment(arm, needs)
         if device is not None and "CUDA_VISIBLE_DEVICES" not in arm.env:
             env["CUDA_VISIBLE_DEVICES"] = device
         command[0] = _program(arm, command[0], env)
@@ -198,7 +202,7 @@ class LaunchedServer(Server):
 
 def _executable(arm: Arm) -> list[str]:
     own = [expand(word, f"the executable of {arm.name}") for word in arm.executable or []]
-    return own or ENGINES[arm.engine].executable
+    return own or list(ENGINES[arm.engine].executable)
 
 
 def _flags(arm: Arm) -> list[str]:

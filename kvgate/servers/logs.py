@@ -1,12 +1,10 @@
 """A server's log: its real cause of death, and keeping keys out of it."""
 
-from __future__ import annotations
-
 import re
 from pathlib import Path
 
-from kvgate.files import MIB
-from kvgate.text import one_line, redact
+from kvgate.core import one_line, redact
+from kvgate.core.files import MIB
 
 _READ_LIMIT = 8 * MIB
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")

@@ -1,18 +1,17 @@
-"""What the selected gates ask of a server beyond its arm's settings."""
-
-from __future__ import annotations
-
 from dataclasses import dataclass
+from typing import Self
 
 
 @dataclass(frozen=True)
 class Needs:
+    """What the selected gates ask of a server beyond its arm's settings."""
+
     forced_decoding: bool = False
     chunk_times: bool = False
     top_logprobs: int = 0
 
-    def __or__(self, other: Needs) -> Needs:
-        return Needs(
+    def __or__(self, other: Self) -> Self:
+        return type(self)(
             forced_decoding=self.forced_decoding or other.forced_decoding,
             chunk_times=self.chunk_times or other.chunk_times,
             top_logprobs=max(self.top_logprobs, other.top_logprobs),

@@ -1,7 +1,3 @@
-"""The session's servers. Each starts when first leased, and stays until its room is needed."""
-
-from __future__ import annotations
-
 import secrets
 import time
 from collections import defaultdict
@@ -9,12 +5,11 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from kvgate.errors import MeasurementError
-from kvgate.files import slug
-from kvgate.model import Model
+from kvgate.core import MeasurementError, Model
+from kvgate.core.files import slug
 from kvgate.profiles.schema import Arm
-from kvgate.servers import ENGINES
-from kvgate.servers.engine import Amendment
+from kvgate.servers.engines import ENGINES
+from kvgate.servers.engines.base import Amendment
 from kvgate.servers.installation import Installation
 from kvgate.servers.launched import LaunchedServer, Refused, survey
 from kvgate.servers.needs import Needs
@@ -23,6 +18,8 @@ from kvgate.servers.url import UrlServer
 
 
 class Pool:
+    """The session's servers. Each starts when first leased, and stays until its room is needed."""
+
     def __init__(
         self,
         model: Model,
@@ -32,17 +29,17 @@ class Pool:
         together: bool,
         device: str | None,
     ) -> None:
-        self._model, self._logs, self._progress = model, logs, progress
-        self._together, self._device = together, device
-        self._running: dict[str, Server] = {}
+        self._model = model
+        self._logs = logs
+        self._progress = progress
+        self._together = together
+        self._device = device
+        self.running: dict[str, Server] = {}
         self._refusals: dict[str, str] = {}
         self._amendments: dict[str, list[Amendment]] = defaultdict(list)
         self._installed: dict[str, Installation] = {}
         self.needs = Needs()
         """Of every selected cell, since they share the servers."""
-
-    def fit_together(self, *arms: Arm) -> bool:
-        return self._together or sum(arm.url is None for arm in arms) <= 1
 
     def lease(self, arms: Sequence[Arm]) -> list[Server]:
         """Return a live server for each of `arms`, which must fit together."""
@@ -64,27 +61,27 @@ class Pool:
 
     def post_mortem(self, key: str, *, hung: bool) -> str | None:
         """After a failed request: say why the server died, and replace a dead or hung one."""
-        server = self._running.get(key)
+        server = self.running.get(key)
         if server is None:
             return None
         sick = hung or server.endpoint.get("/health", timeout=2)[0] not in (200, 404)
         # vLLM takes some seconds to exit after its engine has died.
         cause = server.post_mortem(patience=(1 if hung else 8) if sick else 0)
         if cause or sick:
-            self._running.pop(key).stop()
+            self.running.pop(key).stop()
         return cause
 
     def keep_only(self, keys: Collection[str]) -> None:
         with ExitStack() as stopping:
-            for key in self._running.keys() - keys:
-                stopping.callback(self._running.pop(key).stop)
+            for key in self.running.keys() - keys:
+                stopping.callback(self.running.pop(key).stop)
 
     def _server(self, arm: Arm) -> Server:
-        if arm.key in self._running and self._running[arm.key].post_mortem():
-            self._running.pop(arm.key).stop()
-        if arm.key not in self._running:
-            self._running[arm.key] = self._start(arm)
-        return self._running[arm.key]
+        if arm.key in self.running and self.running[arm.key].post_mortem():
+            self.running.pop(arm.key).stop()
+        if arm.key not in self.running:
+            self.running[arm.key] = self._start(arm)
+        return self.running[arm.key]
 
     def _start(self, arm: Arm) -> Server:
         if arm.url is not None:

@@ -1,7 +1,3 @@
-"""A server's process, in a group of its own that cannot outlive this one."""
-
-from __future__ import annotations
-
 import contextlib
 import os
 import signal
@@ -22,6 +18,8 @@ def free_port() -> int:
 
 
 class ServerProcess:
+    """A server's process, in a group of its own that cannot outlive this one."""
+
     def __init__(
         self, command: Sequence[str], env: Mapping[str, str], folder: Path, log: Path
     ) -> None:

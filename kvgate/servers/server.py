@@ -1,19 +1,15 @@
-"""A running, attested server, whoever started it."""
+from typing import Any
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
-
-from kvgate.servers.attestation import Attestation
+from kvgate.core import Attestation
+from kvgate.profiles.schema import Arm
 from kvgate.servers.chunks import ChunkRecords
 from kvgate.servers.dialect import Dialect
 from kvgate.servers.endpoint import Endpoint
 
-if TYPE_CHECKING:
-    from kvgate.profiles.schema import Arm
-
 
 class Server:
+    """A running, attested server, whoever started it."""
+
     endpoint: Endpoint
     attestation: Attestation
 

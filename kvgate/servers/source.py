@@ -1,22 +1,21 @@
-"""Which source a launched server imports, and the state of its checkout."""
-
-from __future__ import annotations
-
 import hashlib
 import os
 import subprocess
 from pathlib import Path
 from typing import Any
 
-from kvgate.errors import MeasurementError
+from kvgate.core import MeasurementError
 
 _HOOK = Path(__file__).with_name("hook")
 _INSTALL_FOLDERS = {"site-packages", "dist-packages"}
 
 
 class SourceWitness:
+    """Finds which source a launched server imports, and the state of its checkout."""
+
     def __init__(self, package: str, folder: Path) -> None:
-        self._package, self._record = package, folder / "imported.txt"
+        self._package = package
+        self._record = folder / "imported.txt"
 
     def environment(self, env: dict[str, str]) -> dict[str, str]:
         path = os.pathsep.join(filter(None, [str(_HOOK), env.get("PYTHONPATH")]))

@@ -1,26 +1,23 @@
-"""A server that someone else started. What it does not show stays unverified."""
-
-from __future__ import annotations
-
 import os
 import re
 from dataclasses import replace
 
-from kvgate.errors import MeasurementError
-from kvgate.model import Model
+from kvgate.core import Attestation, MeasurementError, Model, one_line
+from kvgate.core.text import remember_secret
 from kvgate.profiles.schema import Arm
-from kvgate.servers import ENGINES
-from kvgate.servers.attestation import Attestation, check_arm
+from kvgate.servers.attestation import check_arm
 from kvgate.servers.chunks import ChunkRecords, InReply
 from kvgate.servers.endpoint import Endpoint
+from kvgate.servers.engines import ENGINES
 from kvgate.servers.server import Server, card_facts
-from kvgate.text import one_line, remember_secret
 
 _KEY_NAMES = ("KVGATE_API_KEY", "VLLM_API_KEY")
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 
 class UrlServer(Server):
+    """A server that someone else started. What it does not show stays unverified."""
+
     def __init__(self, arm: Arm, url: str, model: Model) -> None:
         super().__init__(arm)
         self._model = model

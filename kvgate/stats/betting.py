@@ -8,8 +8,6 @@ with probability at most alpha, so it may be looked at after every value (Waudby
 The capital is split over constant stakes, so the final wealth does not depend on the order.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 

@@ -1,7 +1,5 @@
 """The percentile bootstrap of a mean. It is reported beside the bound, and never decides."""
 
-from __future__ import annotations
-
 import numpy as np
 from numpy.typing import NDArray
 

@@ -1,7 +1,5 @@
 """KL divergence between two distributions of which only the likeliest tokens are known."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 

@@ -4,8 +4,6 @@ Each value is only counted as within the limit or beyond it, and the paired rule
 placed on that. So nothing is assumed of the distribution, and an outlier is one vote.
 """
 
-from __future__ import annotations
-
 import math
 import statistics
 

@@ -1,13 +1,10 @@
 """The verdict on paired scores: is the mean loss smaller than the margin?"""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 
 import numpy as np
 
-from kvgate.errors import InputError
 from kvgate.stats import betting
 from kvgate.stats.betting import Floats
 from kvgate.stats.verdict import Comparison, Verdict
@@ -98,10 +95,10 @@ def compare_paired(
     """
     for name, value in (("margin", margin), ("alpha", alpha)):
         if not 0 < value < 1:
-            raise InputError(f"{name} must be a fraction between 0 and 1 such as 0.05, not {value}")
+            raise ValueError(f"{name} must be a fraction between 0 and 1 such as 0.05, not {value}")
     before, after = _scores("reference", reference), _scores("candidate", candidate)
     if len(before) != len(after):
-        raise InputError(
+        raise ValueError(
             f"reference has {len(before)} scores and candidate {len(after)}: give one pair an item"
         )
     test = PairedTest(margin, alpha, alpha)
@@ -113,8 +110,8 @@ def _scores(name: str, values: Iterable[float]) -> Floats:
     try:
         scores = np.fromiter(values, dtype=np.float64)
     except (TypeError, ValueError) as error:
-        raise InputError(f"{name} must be a flat sequence of numbers: {error}") from None
+        raise ValueError(f"{name} must be a flat sequence of numbers: {error}") from None
     outside = np.flatnonzero(~((scores >= 0) & (scores <= 1)))
     if outside.size:
-        raise InputError(f"{name}[{outside[0]}] is {scores[outside[0]]}: scores must be in [0, 1]")
+        raise ValueError(f"{name}[{outside[0]}] is {scores[outside[0]]}: scores must be in [0, 1]")
     return scores

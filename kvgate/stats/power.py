@@ -1,7 +1,5 @@
 """What a budget can prove."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

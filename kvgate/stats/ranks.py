@@ -1,7 +1,5 @@
 """Exact bounds on the ratio of two sets of unpaired times (Mann-Whitney, Hodges-Lehmann)."""
 
-from __future__ import annotations
-
 import math
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -9,8 +7,6 @@ from fractions import Fraction
 from functools import lru_cache
 
 import numpy as np
-
-from kvgate.errors import InputError
 
 MOST_SAMPLES = 250
 """On each side. The exact count costs about the cube of this in additions."""
@@ -25,11 +21,11 @@ def ratio_bounds(
     factor. Ties only make the bounds safer. A bound is None if the samples are too few for it.
     """
     if max(len(reference), len(candidate)) > MOST_SAMPLES:
-        raise InputError(f"the rank bound takes at most {MOST_SAMPLES} samples a side.")
+        raise ValueError(f"the rank bound takes at most {MOST_SAMPLES} samples a side.")
     if not all(0 < time < math.inf for time in (*reference, *candidate)):
-        raise InputError("every time must be a finite positive number.")
+        raise ValueError("every time must be a finite positive number.")
     if not (0 < alpha < 0.5 and 0 < fail_alpha < 0.5):
-        raise InputError("an error rate must lie between 0 and 0.5.")
+        raise ValueError("an error rate must lie between 0 and 0.5.")
     ratios = np.sort(np.divide.outer(candidate, reference), axis=None)
     low, high = (_rank(len(reference), len(candidate), level) for level in (fail_alpha, alpha))
     return float(ratios[low - 1]) if low else None, float(ratios[-high]) if high else None

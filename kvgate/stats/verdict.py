@@ -1,17 +1,21 @@
 """The four verdicts, and the figures that lead to one."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 
 
 class Verdict(StrEnum):
+    """From best to worst."""
+
     PASS = "pass"
     INCONCLUSIVE = "inconclusive"
     FAIL = "fail"
     ERROR = "error"
+
+    @property
+    def exit_code(self) -> int:
+        return {Verdict.PASS: 0, Verdict.ERROR: 2}.get(self, 1)
 
 
 def worst(verdicts: Iterable[Verdict]) -> Verdict:

@@ -4,66 +4,34 @@ from __future__ import annotations
 
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Generic, Self, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import Annotated, Any, ClassVar, Generic, Self, TypeVar
 
 from pydantic import Field
 
-from kvgate.checks.base import Judge, Terms
-from kvgate.checks.scores import ScoreJudge, check_floor
-from kvgate.errors import InputError, suggest
-from kvgate.model import Model, digest
-from kvgate.observations import Item, Observation
-from kvgate.schema import Count, Fraction, Table, validate
+from kvgate.core import CellResult, Fraction, Item, Model, Observation, Row, digest
+from kvgate.profiles.gates import GateSettings
+from kvgate.profiles.schema import Arm
+from kvgate.servers.client import Client
+from kvgate.servers.installation import Installation
 from kvgate.servers.needs import Needs
 from kvgate.stats.paired import minimum_items
-
-if TYPE_CHECKING:
-    from kvgate.client import Client
-    from kvgate.profiles.schema import Arm
-    from kvgate.results import CellResult, Row
-    from kvgate.servers.installation import Installation
-
-
-class GateSettings(Table):
-    """A gate's table in a profile."""
-
-    per_arm: ClassVar[tuple[str, ...]] = ("items",)
-    """The keys that an arm may set for itself. None of them may change an item."""
-
-    items: Count
-    round: Count | None = None
-    seed: int = 0
-
-    @classmethod
-    def for_arm(cls, table: Mapping[str, Any], arm: Arm, gate: str, where: str) -> Self:
-        own, at = arm.gates.get(gate, {}), f"arms.{arm.name}.{gate}"
-        for key in sorted(own.keys() - set(cls.per_arm)):
-            raise InputError(f"{where}: {at} cannot set {key!r}. {suggest(key, cls.per_arm)}")
-        return validate(cls, {**table, **own}, where, at if own else gate)
-
+from kvgate.workloads.judges.base import Judge, Terms
+from kvgate.workloads.judges.scores import ScoreJudge, check_floor
+from kvgate.workloads.scheduling import Scheduled
 
 S = TypeVar("S", bound=GateSettings)
 
 
-class Workload(ABC, Generic[S]):
-    """Constructing one happens at collection, so it must be quick and download nothing."""
+class Workload(Scheduled, ABC, Generic[S]):
+    """One cell's items and their grading. It is made at collection, so must download nothing."""
 
     gate: ClassVar[str]
     Settings: ClassVar[type[GateSettings]]
-    is_timing: ClassVar[bool] = False
-    """Its samples are interleaved, keyed by hardware, and never resumed."""
-    measures_reference: ClassVar[bool] = False
-    """The reference's baseline cannot stand in for it."""
-    control: ClassVar[str | None] = None
-    """What the arm is held against, if that is not its reference arm."""
-    relies_on_hits: ClassVar[bool] = False
-    """No more items may be in flight than the KV pool can keep cached."""
-    keeps_baselines: ClassVar[bool] = True
-    needs_server: ClassVar[bool] = True
 
     def __init__(self, settings: S, model: Model, label: str | int | None = None) -> None:
-        self.settings, self.model = settings, model
+        self.settings = settings
+        self.model = model
         self.name = self.gate if label is None else f"{self.gate}-{label}"
 
     @classmethod
@@ -148,11 +116,6 @@ class Workload(ABC, Generic[S]):
         return row.arm
 
     @property
-    def stands_alone(self) -> bool:
-        """Whether an arm can be held against its baseline with no reference beside it."""
-        return True
-
-    @property
     def budget(self) -> int:
         return self.settings.items
 
@@ -189,7 +152,21 @@ class Workload(ABC, Generic[S]):
         }
 
 
+class AtEachLength(Workload[S]):
+    """A workload with one cell for each of the `lengths` in its table."""
+
+    def __init__(self, settings: S, model: Model, length: int, label: str = "") -> None:
+        super().__init__(settings, model, label or length)
+        self.length = length
+
+    @classmethod
+    def cells(cls, settings: Any, model: Model) -> Iterable[Self]:
+        return [cls(settings, model, length) for length in dict.fromkeys(settings.lengths)]
+
+
 class ScoreSettings(GateSettings):
+    """The table of a gate with scores."""
+
     per_arm: ClassVar[tuple[str, ...]] = ("items", "margin")
 
     margin: Fraction

@@ -1,13 +1,10 @@
 """A module of small numbered functions, grown to an exact number of tokens."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Sequence
 from functools import lru_cache
 
-from kvgate.errors import MeasurementError
-from kvgate.model import Model
+from kvgate.core import MeasurementError, Model
 
 _BODIES = (
     "return value + {a}",
@@ -43,9 +40,11 @@ def build_haystack(
     waiting = [(depth, model.encode_more(f"\n\n{line}")) for depth, line in lines]
     waiting.sort(key=lambda pair: pair[0])
     closing = model.encode_more(f"\n\n{ending}")
-    comment, word = model.encode_more("\n#"), model.encode_more(" x")[-1:]
+    comment = model.encode_more("\n#")
+    word = model.encode_more(" x")[-1:]
     fixed = len(tokens) + sum(len(line) for _, line in waiting) + len(comment) + len(closing)
-    room, used = length - fixed, 0
+    room = length - fixed
+    used = 0
     if room < 0:
         raise MeasurementError(
             f"a prompt of {length} tokens cannot hold its {fixed} tokens of needles and question. "

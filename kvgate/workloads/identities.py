@@ -1,35 +1,24 @@
-"""Cache identities: assertions on a cache object in this process, with no server."""
-
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Any, Literal, Self
 
-from kvgate.checks.base import Judge, Terms
-from kvgate.checks.integrity import counted
+from kvgate.core import CellResult, MeasurementError, Model, Observation, Row
 from kvgate.embedded.formats import is_import_path
 from kvgate.embedded.identities import STEPS, Study, open_study
-from kvgate.errors import MeasurementError
-from kvgate.model import Model
-from kvgate.observations import Item, Observation
-from kvgate.results import CellResult, CheckResult, Row
-from kvgate.schema import Count
-from kvgate.servers.engine import expand
-from kvgate.workloads.base import GateSettings, Workload
-
-if TYPE_CHECKING:
-    from kvgate.client import Client
-    from kvgate.profiles.schema import Arm
+from kvgate.profiles.schema import Arm
+from kvgate.servers.engines.base import expand
+from kvgate.workloads.assertions import Assertions, AssertionSettings
+from kvgate.workloads.judges.base import Judge, Terms
+from kvgate.workloads.judges.counts import AssertionJudge
+from kvgate.workloads.scheduling import ScheduleRequest
 
 _PATHS: dict[str, str] = {}
 """The PYTHONPATH that each user's module was imported from."""
 
 
-class IdentitiesSettings(GateSettings):
-    items: Count = 1
+class IdentitiesSettings(AssertionSettings):
     backend: Literal["transformers", "mlx"] = "transformers"
     device: Literal["auto", "cpu", "cuda"] = "auto"
 
@@ -40,31 +29,12 @@ def _study(backend: Any, model: str, **options: Any) -> Study:
     return open_study(backend, model, **options)
 
 
-class _Holds(Judge):
-    def __init__(self) -> None:
-        self._problems: int | None = None
+class Identities(Assertions[IdentitiesSettings]):
+    """Cache identities: assertions on a cache object in this process, with no server."""
 
-    def add(self, row: Row) -> None:
-        self._problems = int(row.arm.value)
-
-    @property
-    def settled(self) -> bool:
-        return self._problems is not None
-
-    def conclude(self) -> list[CheckResult]:
-        assert self._problems is not None
-        return [counted("identity", "broken assertions", self._problems, 0, 1)]
-
-    def examples(self, rows: list[Row]) -> list[Row]:
-        return [row for row in rows if row.arm.value]
-
-
-class Identities(Workload[IdentitiesSettings]):
     gate = "cache"
     Settings = IdentitiesSettings
-    control = "the identity"
-    keeps_baselines = False
-    needs_server = False
+    schedule = ScheduleRequest("in process", control="the identity", baselines=False)
 
     def __init__(self, settings: IdentitiesSettings, model: Model, step: str) -> None:
         super().__init__(settings, model, step)
@@ -73,19 +43,6 @@ class Identities(Workload[IdentitiesSettings]):
     @classmethod
     def cells(cls, settings: IdentitiesSettings, model: Model) -> Iterable[Self]:
         return [cls(settings, model, step) for step in STEPS]
-
-    @property
-    def budget(self) -> int:
-        return 1
-
-    def minimum_items(self, alpha: float) -> int:
-        return 1
-
-    def item(self, index: int) -> Item:
-        return Item(self.name, [])
-
-    async def ask(self, client: Client, item: Item, reference: Observation | None) -> Observation:
-        raise client.invalid("has no part in the cache identities, which run in process")
 
     def cannot_run_on(self, arm: Arm) -> str | None:
         if arm.engine != "embedded" or arm.url or arm.executable:
@@ -110,7 +67,7 @@ class Identities(Workload[IdentitiesSettings]):
         )
 
     def judge(self, terms: Terms) -> Judge:
-        return _Holds()
+        return AssertionJudge("identity")
 
     def describe(self, result: CellResult, rows: Sequence[Row]) -> None:
         result.figures += self._outcome.figures

@@ -1,23 +1,15 @@
-"""Needle in code: recall one integer constant from a long module."""
-
-from __future__ import annotations
-
 import random
 import re
 import string
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from collections.abc import Sequence
+from typing import Annotated, Any
 
 from pydantic import Field
 
-from kvgate.model import Model
-from kvgate.observations import Item, Observation
-from kvgate.schema import Tokens
-from kvgate.workloads.base import ScoreSettings, ScoreWorkload
+from kvgate.core import Item, Observation, Tokens
+from kvgate.servers.client import Client
+from kvgate.workloads.base import AtEachLength, ScoreSettings, ScoreWorkload
 from kvgate.workloads.haystack import build_haystack
-
-if TYPE_CHECKING:
-    from kvgate.client import Client
 
 # Lengths vary over a whole residual window, so that some end in a partial group and some
 # flush a group during decode.
@@ -57,17 +49,11 @@ class NeedleSettings(ScoreSettings):
     max_tokens: Tokens = 12
 
 
-class Needle(ScoreWorkload[NeedleSettings]):
+class Needle(AtEachLength[NeedleSettings], ScoreWorkload[NeedleSettings]):
+    """Needle in code: recall one integer constant from a long module."""
+
     gate = "needle"
     Settings = NeedleSettings
-
-    def __init__(self, settings: NeedleSettings, model: Model, length: int) -> None:
-        super().__init__(settings, model, length)
-        self.length = length
-
-    @classmethod
-    def cells(cls, settings: NeedleSettings, model: Model) -> Iterable[Self]:
-        return [cls(settings, model, length) for length in dict.fromkeys(settings.lengths)]
 
     @property
     def slices(self) -> Sequence[str]:
@@ -79,7 +65,8 @@ class Needle(ScoreWorkload[NeedleSettings]):
 
     def item(self, index: int) -> Item:
         rng = self.random(index)
-        name, value = constant_name(rng), constant_value(rng)
+        name = constant_name(rng)
+        value = constant_value(rng)
         length = self.length - rng.randrange(LENGTH_SPREAD)
         depths = sorted(set(self.settings.depths))
         depth = depths[int(rng.random() * len(depths))]

@@ -1,7 +1,5 @@
 """Seeded sentences that a model can copy but cannot guess."""
 
-from __future__ import annotations
-
 import random
 
 _ADJECTIVES = """amber ancient bitter brave broken careful clever copper crooked distant dusty eager

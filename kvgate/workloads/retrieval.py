@@ -1,25 +1,16 @@
-"""Harder needles, after RULER (arXiv 2404.06654), in the needle gate's haystack of code."""
-
-from __future__ import annotations
-
 import random
 import string
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, field_validator
 
-from kvgate.errors import suggest
-from kvgate.model import Model
-from kvgate.observations import Item, Observation
-from kvgate.schema import Tokens
+from kvgate.core import Item, Model, Observation, Tokens, suggest
+from kvgate.servers.client import Client
 from kvgate.workloads.base import ScoreSettings, ScoreWorkload
 from kvgate.workloads.haystack import build_haystack
 from kvgate.workloads.needle import LENGTH_SPREAD, constant_name, constant_value, numbers_in, recall
-
-if TYPE_CHECKING:
-    from kvgate.client import Client
 
 _TOKENS_PER_ANSWER = 10
 
@@ -45,20 +36,23 @@ def _assignments(names: Sequence[str], values: Sequence[str]) -> list[str]:
 
 def multikey(rng: random.Random, count: int) -> Puzzle:
     """One constant among others whose names differ from it in the last letter only."""
-    stem, values = constant_name(rng), _distinct(constant_value, rng, count)
+    stem = constant_name(rng)
+    values = _distinct(constant_value, rng, count)
     names = [f"{stem}_{letter}" for letter in rng.sample(string.ascii_uppercase, count)]
     asked = rng.randrange(count)
     return Puzzle(_assignments(names, values), recall(names[asked]), [values[asked]])
 
 
 def multivalue(rng: random.Random, count: int) -> Puzzle:
-    name, values = constant_name(rng), _distinct(constant_value, rng, count)
+    name = constant_name(rng)
+    values = _distinct(constant_value, rng, count)
     question = f"# Recall all {count} integers added to this list above.\n# {name} = ["
     return Puzzle([f"{name} += [{value}]" for value in values], question, values)
 
 
 def multiquery(rng: random.Random, count: int) -> Puzzle:
-    names, values = _distinct(constant_name, rng, count), _distinct(constant_value, rng, count)
+    names = _distinct(constant_name, rng, count)
+    values = _distinct(constant_value, rng, count)
     asked = rng.sample(range(count), count)
     listing = ", ".join(names[n] for n in asked)
     question = f"# Recall these constants.\n# Write only their integers.\n# {listing} ="
@@ -67,7 +61,8 @@ def multiquery(rng: random.Random, count: int) -> Puzzle:
 
 def variables(rng: random.Random, count: int) -> Puzzle:
     """Two chains of `count` assignments, interleaved; the end of one is asked for."""
-    names, values = _distinct(constant_name, rng, 2 * count), _distinct(constant_value, rng, 2)
+    names = _distinct(constant_name, rng, 2 * count)
+    values = _distinct(constant_value, rng, 2)
     chains = [
         _assignments(chain, [value, *chain[:-1]])
         for chain, value in zip((names[:count], names[count:]), values, strict=True)
@@ -78,7 +73,8 @@ def variables(rng: random.Random, count: int) -> Puzzle:
 
 
 def sweep(rng: random.Random, count: int) -> Puzzle:
-    name, value = constant_name(rng), constant_value(rng)
+    name = constant_name(rng)
+    value = constant_value(rng)
     return Puzzle([f"{name} = {value}"], recall(name), [value])
 
 
@@ -111,17 +107,21 @@ class RetrievalSettings(ScoreSettings):
 
 
 class Retrieval(ScoreWorkload[RetrievalSettings]):
+    """Harder needles, after RULER (arXiv 2404.06654), in the needle gate's haystack of code."""
+
     gate = "retrieval"
     Settings = RetrievalSettings
 
     def __init__(self, settings: RetrievalSettings, model: Model, task: str, length: int) -> None:
         super().__init__(settings, model, f"{task}-{length}")
-        self.task, self.length = task, length
+        self.task = task
+        self.length = length
         self._depths = sorted(set(settings.depths)) if task == "sweep" else []
 
     @classmethod
     def cells(cls, settings: RetrievalSettings, model: Model) -> Iterable[Self]:
-        tasks, lengths = dict.fromkeys(settings.tasks), dict.fromkeys(settings.lengths)
+        tasks = dict.fromkeys(settings.tasks)
+        lengths = dict.fromkeys(settings.lengths)
         return [cls(settings, model, task, length) for task in tasks for length in lengths]
 
     @property

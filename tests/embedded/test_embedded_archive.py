@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from kvgate.core.errors import InputError
 from kvgate.embedded.identities.archive import Origin, load, save
-from kvgate.errors import InputError
 
 ORIGIN = Origin(backend="mlx", model="m", weights="w", dtype="float32", kv="auto", prompt="p")
 PAYLOAD = bytes(range(16)) * 1000

@@ -2,9 +2,9 @@ from pathlib import Path
 
 import pytest
 
+from kvgate.core.errors import InputError
 from kvgate.embedded.formats import is_import_path
 from kvgate.embedded.generation import Job
-from kvgate.errors import InputError
 
 ROOT = Path(__file__).parents[2]
 FACTORIES = """

@@ -4,9 +4,9 @@ import pytest
 import torch
 import transformers
 
+from kvgate.core.errors import InputError, MeasurementError
 from kvgate.embedded.engine import Engine
 from kvgate.embedded.generation import Job
-from kvgate.errors import InputError, MeasurementError
 
 
 def run(engine, tokens, max_tokens=6, **options):

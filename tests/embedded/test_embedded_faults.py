@@ -6,9 +6,9 @@ import signal
 
 import pytest
 
+from kvgate.core.errors import InputError, MeasurementError
 from kvgate.embedded.faults import FAULTS, plant
 from kvgate.embedded.generation import Job
-from kvgate.errors import InputError, MeasurementError
 
 
 @pytest.fixture

@@ -5,12 +5,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kvgate.core.errors import InputError
 from kvgate.embedded.footprint import held_bytes
 from kvgate.embedded.formats import load_format
 from kvgate.embedded.formats.fp8 import Fp8Store
 from kvgate.embedded.formats.kivi import KiviStore
 from kvgate.embedded.formats.packing import pack, unpack
-from kvgate.errors import InputError
 
 STORED = ["auto", "fp8", "int8_kivi", "int4_kivi", "int2_kivi", "int2_kivi_per_token"]
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=40)

@@ -13,12 +13,12 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from kvgate.core.errors import InputError, MeasurementError
 from kvgate.embedded import identities
 from kvgate.embedded.identities import STEPS, Study, archive, open_study
 from kvgate.embedded.identities.checks import same_logits
 from kvgate.embedded.identities.memo import MEMO
 from kvgate.embedded.identities.result import StepResult
-from kvgate.errors import InputError, MeasurementError
 
 
 @pytest.fixture(scope="module")

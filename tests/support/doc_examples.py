@@ -2,9 +2,10 @@
 
 import json
 
-from kvgate.ledger import DEFAULT_COMPONENT, LEDGER_NAME
-from kvgate.observations import Observation
-from kvgate.results import CellResult, CheckResult, Row, RunResult, write_results
+from kvgate.analysis.ledger import DEFAULT_COMPONENT, LEDGER_NAME
+from kvgate.core.checks import CheckResult
+from kvgate.core.observations import Observation, Row
+from kvgate.core.results import CellResult, RunResult, write_results
 
 
 def write_examples(folder):

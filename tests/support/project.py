@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import tomli_w
 
-from kvgate.text import without_home
+from kvgate.core.text import without_home
 
 REPOSITORY = Path(__file__).parents[2]
 SCRIPTED = [sys.executable, str(Path(__file__).with_name("scripted_vllm.py"))]

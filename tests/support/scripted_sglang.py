@@ -5,7 +5,7 @@ import json
 import os
 import time
 
-from scripted_vllm import Scripted
+from scripted_server import Scripted
 
 POOLS = {"auto": "bfloat16", "fp8_e4m3": "float8_e4m3fn"}
 

@@ -1,18 +1,16 @@
 """The places where a fault can take hold of an engine."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import cast
 
 from torch import Tensor
 from transformers import Cache, PreTrainedConfig
 
+from kvgate.core import InputError
 from kvgate.embedded.cache import Store, StoredCache
 from kvgate.embedded.engine import Engine
 from kvgate.embedded.formats.kivi import KiviStore
 from kvgate.embedded.prefix_cache import PrefixCache
-from kvgate.errors import InputError
 
 
 def replace_stores(

@@ -1,7 +1,5 @@
 """Faults in how one request's cache reaches the next."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 

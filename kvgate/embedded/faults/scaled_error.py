@@ -1,7 +1,5 @@
 """KIVI's own error, scaled: changes that leave a needle score untouched."""
 
-from __future__ import annotations
-
 from functools import partial
 
 import torch

@@ -1,7 +1,5 @@
 """Faults in how the engine is set up, and in how it runs a prompt."""
 
-from __future__ import annotations
-
 import dataclasses
 import os
 import signal

@@ -1,7 +1,5 @@
 """Forward passes that take a fixed share longer."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Sequence
 from functools import partial

@@ -1,7 +1,5 @@
 """Faults in how KIVI writes and reads its groups."""
 
-from __future__ import annotations
-
 from functools import partial
 
 from torch import Tensor

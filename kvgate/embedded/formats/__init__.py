@@ -6,7 +6,7 @@ import pkgutil
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, cast
 
-from kvgate.errors import InputError, suggest
+from kvgate.core import InputError, suggest
 
 if TYPE_CHECKING:
     from transformers import Cache, PreTrainedConfig

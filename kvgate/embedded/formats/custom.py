@@ -1,7 +1,5 @@
 """A user's own transformers cache, named by an import path."""
 
-from __future__ import annotations
-
 import inspect
 import pkgutil
 from collections.abc import Callable, Iterator
@@ -9,16 +7,14 @@ from contextlib import contextmanager
 
 from transformers import Cache, PreTrainedConfig
 
-from kvgate.embedded.formats import CacheFactory
+from kvgate.core import InputError, one_line
 from kvgate.embedded.model import Model
-from kvgate.errors import InputError
-from kvgate.text import one_line
 
 _SIGNATURE = "Name a class or function that takes the model's config, or nothing."
 _UPDATE = "Its update() must take *args and **kwargs, and states of [1, heads, tokens, head size]."
 
 
-def import_factory(path: str) -> CacheFactory:
+def import_factory(path: str) -> Callable[[PreTrainedConfig], Cache]:
     fix = (
         "Check the name, and put the module's folder on PYTHONPATH: "
         'in a profile, give the arm env = { PYTHONPATH = "./" }.'
@@ -40,7 +36,7 @@ def import_factory(path: str) -> CacheFactory:
     return new_cache
 
 
-def try_out(path: str, new_cache: CacheFactory, model: Model) -> None:
+def try_out(path: str, new_cache: Callable[[PreTrainedConfig], Cache], model: Model) -> None:
     """Refuse a cache that would fail every request, or give wrong replies in silence."""
     cache, samples = new_cache(model.config), model.sample_states()
     tokens = samples[0][0].shape[2]

@@ -4,8 +4,6 @@ Unlike in the paper, a kept token keeps its original position. What is kept depe
 number of tokens seen, so it is the same in every layer and for every chunk size.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any

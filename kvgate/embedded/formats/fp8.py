@@ -1,7 +1,5 @@
 """`fp8`: one e4m3 byte a number with a scale of 1, as in vLLM without calibrated scales."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig

@@ -5,17 +5,15 @@ Unlike the paper, both leave the full-precision tail one 32-token block at a tim
 of a long sequence always holds 97 to 128 tokens.
 """
 
-from __future__ import annotations
-
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
+from kvgate.core import InputError
 from kvgate.embedded.cache import BLOCK_SIZE, Store, StoredCache, StoredLayer
 from kvgate.embedded.formats.packing import pack, unpack
-from kvgate.errors import InputError
 
 GROUP = BLOCK_SIZE  # a cut between blocks must not split a group of keys
 RESIDUAL = 128

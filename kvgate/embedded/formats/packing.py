@@ -4,8 +4,6 @@ A row is cut into 8 / bits equal runs, and run k goes in the k-th bit field of t
 Unpacking is then one shift and one mask over contiguous memory, with no interleaving.
 """
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

@@ -1,7 +1,5 @@
 """`auto`: keys and values in the model's own dtype."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig

@@ -1,15 +1,13 @@
 """Identities that a KV cache must satisfy, checked in process. Only `open_study` loads a model."""
 
-from __future__ import annotations
-
 from importlib.util import find_spec
 from typing import Literal
 
+from kvgate.core import InputError, MeasurementError, suggest
 from kvgate.embedded.formats import check_format
 from kvgate.embedded.identities.result import StepResult
 from kvgate.embedded.identities.study import STEPS, Study
 from kvgate.embedded.settings import Settings
-from kvgate.errors import InputError, MeasurementError, suggest
 
 __all__ = ["STEPS", "StepResult", "Study", "open_study"]
 

@@ -1,17 +1,12 @@
 """A cache in a file: one line of JSON manifest, then safetensors in one zstd frame."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 from pathlib import Path
 
 from pydantic import Field
 
-from kvgate import files
-from kvgate.errors import InputError
-from kvgate.schema import Table, validate
-from kvgate.text import one_line
+from kvgate.core import InputError, Table, files, one_line, validate
 
 FORMAT = "kvgate-cache"
 VERSION = 1

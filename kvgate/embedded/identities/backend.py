@@ -1,7 +1,5 @@
 """What the identities need from a framework. Arrays cross this interface as numpy float32."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 

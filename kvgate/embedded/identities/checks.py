@@ -1,7 +1,5 @@
 """Comparisons that the steps share. Each records a figure and, if it fails, a problem."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

@@ -1,17 +1,15 @@
 """The steps in which two routes must arrive at the same place."""
 
-from __future__ import annotations
-
 import hashlib
 import random
 import tempfile
 from pathlib import Path
 
+from kvgate.core import InputError
 from kvgate.embedded.identities import archive
 from kvgate.embedded.identities.checks import same_bytes, same_logits, same_states, tolerance
 from kvgate.embedded.identities.result import StepResult
 from kvgate.embedded.identities.subject import Subject
-from kvgate.errors import InputError
 
 _ONE_BY_ONE = 40  # more than a block, so that a packed format flushes on the way
 _MEMORY_SHARE = 0.02

@@ -4,8 +4,6 @@ A file names no class and carries no code. Its contents are put, path by path, i
 the same kind that has been given as many tokens.
 """
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable
 from types import ModuleType
@@ -18,7 +16,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 from transformers import Cache, PreTrainedConfig
 
-from kvgate.errors import InputError
+from kvgate.core import InputError
 
 _LEAF = Tensor | np.ndarray | int | float
 _NOT_STATE = type | ModuleType | PreTrainedConfig

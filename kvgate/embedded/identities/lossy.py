@@ -1,7 +1,5 @@
 """The steps that take something away, and check that exactly that is gone."""
 
-from __future__ import annotations
-
 import math
 import random
 from itertools import pairwise

@@ -1,7 +1,5 @@
 """An invented memo, and the prompts that ask about it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The identities' backend for MLX: an mlx-lm model and mlx-lm's own caches."""
 
-from __future__ import annotations
-
 import copy
 import gc
 import hashlib
@@ -17,10 +15,9 @@ import numpy as np
 from mlx.utils import tree_flatten
 from mlx_lm.models.cache import ConcatenateKVCache, KVCache, make_prompt_cache
 
+from kvgate.core import InputError, one_line
 from kvgate.embedded.identities.backend import ITEM_BYTES, Floats
 from kvgate.embedded.settings import Settings
-from kvgate.errors import InputError
-from kvgate.text import one_line
 
 Layers = list[Any]
 

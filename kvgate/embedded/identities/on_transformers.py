@@ -1,7 +1,5 @@
 """The identities' backend for transformers: the embedded engine's own model and caches."""
 
-from __future__ import annotations
-
 import copy
 import gc
 import hashlib

@@ -1,10 +1,8 @@
 """What one step found."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
-from kvgate.results import Figure
+from kvgate.core import Figure
 
 
 @dataclass

@@ -1,17 +1,15 @@
 """The nine steps in order, run on one loaded model."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from kvgate.core import InputError, MeasurementError, suggest
 from kvgate.embedded.identities import exact, lossy
 from kvgate.embedded.identities.backend import Backend
 from kvgate.embedded.identities.memo import MEMO, Memo
 from kvgate.embedded.identities.result import StepResult
 from kvgate.embedded.identities.subject import Subject
-from kvgate.errors import InputError, MeasurementError, suggest
 
 _STEPS: Mapping[str, Callable[[Subject, StepResult], None]] = {
     "reference": exact.reference,

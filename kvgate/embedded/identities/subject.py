@@ -1,7 +1,5 @@
 """One model reading one memo: the prefills that the steps share, each made when first needed."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any

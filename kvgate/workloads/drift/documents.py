@@ -1,16 +1,12 @@
 """The documents that drift is measured on: generated, or the user's own."""
 
-from __future__ import annotations
-
 import glob
 import random
 from collections.abc import Sequence
 from pathlib import Path
 
-from kvgate import files
-from kvgate.errors import MeasurementError
-from kvgate.model import Model, digest
-from kvgate.servers.engine import expand
+from kvgate.core import MeasurementError, Model, digest, files
+from kvgate.servers.engines.base import expand
 from kvgate.workloads import prose
 
 _SIZE_LIMIT = 64 * files.MIB
@@ -20,7 +16,8 @@ _MOST_CHARACTERS_A_TOKEN = 16
 
 def generated(model: Model, rng: random.Random, length: int) -> list[int]:
     """Return a logbook that now and then quotes an early entry, so that old keys matter."""
-    tokens, entries = model.encode(f"Logbook {rng.getrandbits(32):08x}"), list[str]()
+    tokens = model.encode(f"Logbook {rng.getrandbits(32):08x}")
+    entries = list[str]()
     while len(tokens) < length:
         if len(entries) > 3 and rng.random() < 0.35:
             number = rng.randrange(len(entries) // 2)

@@ -3,18 +3,13 @@
 Prompt logprobs are not one: many formats attend to fresh keys and values during a prefill.
 """
 
-from __future__ import annotations
-
 import math
 import secrets
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from kvgate.client import GREEDY, RequestError
-
-if TYPE_CHECKING:
-    from kvgate.client import Client
-    from kvgate.replies import Reply
+from kvgate.servers.client import GREEDY, Client, RequestError
+from kvgate.servers.replies import Reply
 
 Tops = list[dict[str, float]]
 Method = Callable[["Client", list[int], list[int], int], Awaitable[Tops]]
@@ -79,7 +74,8 @@ def _replayed_top(step: dict[str, Any]) -> dict[str, float]:
 
 async def portable(client: Client, prompt: list[int], text: list[int], top: int) -> Tops:
     """One request for each position, each on top of the cached prefix."""
-    body, tops = _asking(top), []
+    body = _asking(top)
+    tops = []
     await client.complete(prompt, 1, **body)
     for position in range(1, len(text)):
         reply = await client.complete(prompt + text[:position], 1, **body)

@@ -1,32 +1,29 @@
-"""Both sides read the same document, and their distributions are compared at each position."""
-
-from __future__ import annotations
-
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from statistics import fmean, median
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 from pydantic import Field
 
-from kvgate.checks.base import Judge, Terms
-from kvgate.checks.drift import DriftJudge, kl_key
-from kvgate.errors import MeasurementError
-from kvgate.model import Model, digest
-from kvgate.observations import Item, Observation
-from kvgate.results import CellResult, Figure, Row
-from kvgate.schema import Count, Tokens
+from kvgate.core.checks import Figure
+from kvgate.core.errors import MeasurementError
+from kvgate.core.model import Model, digest
+from kvgate.core.observations import Item, Observation, Row
+from kvgate.core.results import CellResult
+from kvgate.core.schema import Count, Tokens
+from kvgate.profiles.gates import GateSettings
+from kvgate.servers.client import Client
+from kvgate.servers.installation import Installation
 from kvgate.servers.needs import Needs
 from kvgate.stats.divergence import top_k_kl
 from kvgate.stats.median import minimum_values
-from kvgate.workloads.base import GateSettings, Workload
+from kvgate.workloads.base import AtEachLength
 from kvgate.workloads.drift import documents
+from kvgate.workloads.drift.judge import DriftJudge, kl_key
 from kvgate.workloads.drift.methods import METHODS, PORTABLE, Tops, best_method
-
-if TYPE_CHECKING:
-    from kvgate.client import Client
-    from kvgate.servers.installation import Installation
+from kvgate.workloads.judges.base import Judge, Terms
+from kvgate.workloads.scheduling import ScheduleRequest
 
 _POSITION_GROUPS = 4
 
@@ -46,23 +43,19 @@ class DriftSettings(GateSettings):
     portable: bool = False
 
 
-class Drift(Workload[DriftSettings]):
+class Drift(AtEachLength[DriftSettings]):
+    """Both sides read one document, and their distributions are compared at each position."""
+
     gate = "drift"
     Settings = DriftSettings
-    measures_reference = True
-    relies_on_hits = True
+    schedule = ScheduleRequest(live_reference=True, needs_reference=True, keep_cached=True)
 
     def __init__(self, settings: DriftSettings, model: Model, length: int) -> None:
         super().__init__(settings, model, length)
-        self.length = length
         self._own: list[list[int]] = []
         self._methods: dict[str, int] = {}
         """What each server is read by."""
         self._wanted = PORTABLE if settings.portable else None
-
-    @classmethod
-    def cells(cls, settings: DriftSettings, model: Model) -> Iterable[Self]:
-        return [cls(settings, model, length) for length in dict.fromkeys(settings.lengths)]
 
     @property
     def needs(self) -> Needs:
@@ -85,7 +78,8 @@ class Drift(Workload[DriftSettings]):
 
     def prepare(self, progress: Callable[[str], None]) -> None:
         if patterns := self.settings.documents:
-            size, seed = self.context_needed, self.settings.seed
+            size = self.context_needed
+            seed = self.settings.seed
             self._own = documents.from_files(self.model, patterns, size, seed)
 
     @property
@@ -121,7 +115,8 @@ class Drift(Workload[DriftSettings]):
             self.settings.top,
         )
         method = list(METHODS.values())[number]
-        tops, metrics = await method(*arguments), {"method": float(number)}
+        tops = await method(*arguments)
+        metrics = {"method": float(number)}
         if reference is None and item.facts["repeats"]:
             metrics["noise"] = fmean(self._kls(tops, await method(*arguments)))
         return item.observed(0.0, tops=tops, metrics=metrics)
@@ -151,10 +146,6 @@ class Drift(Workload[DriftSettings]):
 
     def minimum_items(self, alpha: float) -> int | None:
         return minimum_values(alpha)
-
-    @property
-    def stands_alone(self) -> bool:
-        return False
 
     def baseline_item(self, row: Row, reference: str) -> Observation:
         metrics = row.arm.metrics | {kl_key(reference): row.arm.value}

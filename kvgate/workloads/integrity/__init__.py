@@ -1,10 +1,8 @@
 """Integrity under load: each probe holds an arm against itself under easier conditions."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
-from kvgate.model import Model
+from kvgate.core import Model
 from kvgate.workloads.integrity import probes
 from kvgate.workloads.integrity.base import IntegritySettings, Probe
 

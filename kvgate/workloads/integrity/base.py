@@ -1,25 +1,18 @@
-"""What the probes share: needles that all have one name, so that a leak gives itself away."""
-
-from __future__ import annotations
-
 import random
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
-from kvgate.checks.base import Judge, Terms
-from kvgate.checks.integrity import IntegrityJudge
-from kvgate.model import Model
-from kvgate.observations import Item, Observation
-from kvgate.schema import Count, Tokens
+from kvgate.core import Count, Item, Model, Observation, Tokens
+from kvgate.servers.client import Client
+from kvgate.servers.installation import Installation
 from kvgate.workloads.base import ScoreSettings, ScoreWorkload
 from kvgate.workloads.haystack import build_haystack
+from kvgate.workloads.integrity.judge import IntegrityJudge
+from kvgate.workloads.judges.base import Judge, Terms
 from kvgate.workloads.needle import constant_value, grade_needle, needle_line, numbers_in, recall
-
-if TYPE_CHECKING:
-    from kvgate.client import Client
-    from kvgate.servers.installation import Installation
+from kvgate.workloads.scheduling import ScheduleRequest
 
 _NAME = "SECRET_CODE"
 REPLY_TOKENS = 10
@@ -53,11 +46,16 @@ class Answer:
         return (self.cached_tokens or 0) > _SHARED_OPENING
 
 
+def held_against(control: str) -> ScheduleRequest:
+    return ScheduleRequest(control=control, baselines=False, keep_cached=True)
+
+
 class Probe(ScoreWorkload[IntegritySettings]):
+    """One integrity cell. Its needles all have one name, so that a leak gives itself away."""
+
     gate = "integrity"
     Settings = IntegritySettings
-    keeps_baselines = False
-    relies_on_hits = True
+    schedule = ScheduleRequest(baselines=False, keep_cached=True)
     requests = 2
     """For each item."""
 
@@ -83,7 +81,8 @@ class Probe(ScoreWorkload[IntegritySettings]):
 
     def prompt(self, key: str, code: str, length: int = 0, depth: float = 0.1) -> list[int]:
         """Prompts with one `key` are equal up to their codes."""
-        rng, line = random.Random(f"{self.settings.seed}/{key}"), needle_line(_NAME, code)
+        rng = random.Random(f"{self.settings.seed}/{key}")
+        line = needle_line(_NAME, code)
         size = length or self.settings.length
         return build_haystack(self.model, rng, size, [(depth, line)], recall(_NAME))
 

@@ -1,25 +1,17 @@
 """The integrity probes. docs/integrity.md says which fault each is for."""
 
-from __future__ import annotations
-
 import secrets
 from collections.abc import Awaitable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
-from kvgate.checks.base import Judge, Terms
-from kvgate.checks.integrity import AnyRightJudge, IntegrityJudge
-from kvgate.client import together
-from kvgate.errors import MeasurementError
-from kvgate.observations import Item, Observation
-from kvgate.results import CellResult, Row
-from kvgate.servers import ENGINES
-from kvgate.servers.engine import flag_name
-from kvgate.workloads.integrity.base import REPLY_TOKENS, Answer, Probe
-
-if TYPE_CHECKING:
-    from kvgate.client import Client
-    from kvgate.profiles.schema import Arm
+from kvgate.core import CellResult, Item, MeasurementError, Observation, Row
+from kvgate.profiles.schema import Arm
+from kvgate.servers.client import Client, together
+from kvgate.servers.engines import ENGINES
+from kvgate.servers.engines.base import flag_name
+from kvgate.workloads.integrity.base import REPLY_TOKENS, Answer, Probe, held_against
+from kvgate.workloads.integrity.judge import AnyRightJudge, IntegrityJudge
+from kvgate.workloads.judges.base import Judge, Terms
 
 # A multiple of every usual block size, for a server that does not show its own.
 _ASSUMED_BLOCK = 128
@@ -50,7 +42,7 @@ def _hit(client: Client, warm: Answer) -> dict[str, float]:
 
 
 class Warm(Probe):
-    control = "cold"
+    schedule = held_against("cold")
 
     async def ask(self, client: Client, item: Item, reference: Observation | None) -> Observation:
         salt = secrets.token_hex(8)
@@ -69,7 +61,7 @@ class Warm(Probe):
 
 
 class _InBursts(Probe):
-    control = "cold, alone"
+    schedule = held_against("cold, alone")
 
     def concurrency(self, index: int) -> int:
         return 1
@@ -107,7 +99,7 @@ class Isolation(_InBursts):
 
 
 class Boundaries(Probe):
-    control = "mid-block"
+    schedule = held_against("mid-block")
 
     @property
     def slices(self) -> Sequence[str]:
@@ -134,7 +126,7 @@ class Boundaries(Probe):
 class Wrap(Probe):
     """The first probes, again, after more tokens than the pool holds have gone through it."""
 
-    control = "before the wrap"
+    schedule = held_against("before the wrap")
 
     @property
     def budget(self) -> int:
@@ -195,7 +187,7 @@ class Wrap(Probe):
 class Long(Probe):
     """The needle lies near the end, where any working model finds it."""
 
-    control = "the right answer"
+    schedule = held_against("the right answer")
 
     @property
     def budget(self) -> int:
@@ -221,7 +213,7 @@ class Long(Probe):
 class Chunks(Probe):
     """The same items on a second server, which differs from the arm in its chunk size alone."""
 
-    control = "its usual chunks"
+    schedule = held_against("its usual chunks")
 
     requests = 1
 

@@ -1,10 +1,8 @@
 """Multi-round co-reference resolution: reproduce the n-th of several like answers in a chat."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
-from kvgate.model import Model
+from kvgate.core import Model
 from kvgate.workloads.mrcr.base import MrcrBase, MrcrSettings
 from kvgate.workloads.mrcr.generated import GeneratedMrcr
 from kvgate.workloads.mrcr.official import DatasetMrcr

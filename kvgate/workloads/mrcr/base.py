@@ -1,20 +1,16 @@
 """What generated MRCR and the data set share: the settings, the request and the grader."""
 
-from __future__ import annotations
-
 from itertools import pairwise
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from kvgate.observations import Item, Observation
-from kvgate.schema import Count, Fraction, Seconds, Tokens
+from kvgate.core import Count, Fraction, Item, Observation, Tokens
+from kvgate.core.schema import Seconds
+from kvgate.servers.client import Client
+from kvgate.servers.installation import Installation
 from kvgate.workloads.base import ScoreSettings, ScoreWorkload
 from kvgate.workloads.mrcr.grader import grade_mrcr
-
-if TYPE_CHECKING:
-    from kvgate.client import Client
-    from kvgate.servers.installation import Installation
 
 DATA_SET = "openai/mrcr"
 # An earlier revision had wrong rows.

@@ -1,17 +1,11 @@
-"""Seeded chats in the shape of MRCR, at any length. This is not the official benchmark."""
-
-from __future__ import annotations
-
 import random
 import string
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import cycle, product
-from typing import Self
 
-from kvgate.errors import MeasurementError
-from kvgate.model import Model
-from kvgate.observations import Item
+from kvgate.core import Item, MeasurementError, Model
 from kvgate.workloads import prose
+from kvgate.workloads.base import AtEachLength
 from kvgate.workloads.mrcr.base import MrcrBase, MrcrSettings
 
 _FORMS = ["poem", "story", "riddle", "letter", "song", "fable", "diary entry", "postcard"]
@@ -20,18 +14,16 @@ _SUBJECTS = [f"{adjective} {noun}" for adjective, noun in product(prose.ADJECTIV
 _ORDINALS = ["1st", "2nd", "3rd", "4th", "5th", "6th", "7th", "8th"]
 _PRIMING_WORDS = 3
 # What a chat template adds to each message, and to the chat with its last question.
-_TURN_TOKENS, _FRAME_TOKENS = 5, 80
+_TURN_TOKENS = 5
+_FRAME_TOKENS = 80
 _TEMPLATE_ALLOWANCE = 1.15
 
 
-class GeneratedMrcr(MrcrBase):
-    def __init__(self, settings: MrcrSettings, model: Model, length: int) -> None:
-        super().__init__(settings, model, f"generated-{length}")
-        self.length = length
+class GeneratedMrcr(AtEachLength[MrcrSettings], MrcrBase):
+    """Seeded chats in the shape of MRCR, at any length. This is not the official benchmark."""
 
-    @classmethod
-    def cells(cls, settings: MrcrSettings, model: Model) -> Iterable[Self]:
-        return [cls(settings, model, length) for length in dict.fromkeys(settings.lengths)]
+    def __init__(self, settings: MrcrSettings, model: Model, length: int) -> None:
+        super().__init__(settings, model, length, f"generated-{length}")
 
     @property
     def slices(self) -> Sequence[str]:
@@ -67,12 +59,14 @@ class GeneratedMrcr(MrcrBase):
             f"{prefix} directly before it. Write nothing else."
         )
         messages.append(_say("user", question))
-        answer, limit = prefix + turns[places[nth]], self.settings.max_tokens
+        answer = prefix + turns[places[nth]]
+        limit = self.settings.max_tokens
         if self.settings.primed:
             *opening, answer = turns[places[nth]].split(" ", _PRIMING_WORDS)
             messages.append(_say("assistant", f"{prefix} {' '.join(opening)}"))
             # Only what the model writes is graded, and a small model seldom stops by itself.
-            prefix, limit = "", min(limit, len(self.model.encode_more(f" {answer}")) + 2)
+            prefix = ""
+            limit = min(limit, len(self.model.encode_more(f" {answer}")) + 2)
         facts = {"prefix": prefix, "tokens": tokens, "max_tokens": limit}
         return Item(self.item_id(index), messages, answer, f"{needles} needles", facts)
 

@@ -1,7 +1,5 @@
 """The MRCR grader. Run as a script, it grades one pair of texts from standard input."""
 
-from __future__ import annotations
-
 import json
 import sys
 from difflib import SequenceMatcher
@@ -36,7 +34,7 @@ async def grade_mrcr(reply: str, answer: str, prefix: str) -> float:
             grader.kill()
             await grader.wait()
     if grader.returncode:
-        from kvgate.errors import MeasurementError
+        from kvgate.core import MeasurementError
 
         raise MeasurementError(f"the grader's process ended with status {grader.returncode}.")
     return float(output)

@@ -1,15 +1,9 @@
-"""The MRCR data set as one pooled cell, with its token bins as alarms."""
-
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, Self
 
-from kvgate.errors import MeasurementError
-from kvgate.model import Model, digest
-from kvgate.observations import Item
+from kvgate.core import Item, MeasurementError, Model, digest
 from kvgate.workloads.mrcr.base import DATA_SET, REVISION, MrcrBase, MrcrSettings
 from kvgate.workloads.mrcr.prepared import PreparedRow, prepare
 from kvgate.workloads.mrcr.shards import shard_paths
@@ -30,6 +24,8 @@ class _Bin:
 
 
 class DatasetMrcr(MrcrBase):
+    """The MRCR data set as one pooled cell, with its token bins as alarms."""
+
     def __init__(self, settings: MrcrSettings, model: Model) -> None:
         spans = zip(pairwise(settings.edges), settings.concurrency, strict=False)
         self._bins = [_Bin(low, high, concurrency) for (low, high), concurrency in spans]
@@ -46,7 +42,8 @@ class DatasetMrcr(MrcrBase):
         return [cls(settings, model)]
 
     def prepare(self, progress: Callable[[str], None]) -> None:
-        settings, rows = self.settings, []
+        settings = self.settings
+        rows = []
         for needles in self._needles:
             shards = shard_paths(settings.data, settings.revision, needles)
             rows += prepare(shards, needles, self.model, progress)

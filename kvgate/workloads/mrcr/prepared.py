@@ -1,114 +1,86 @@
 """Rows counted in the model's own tokens, prepared once and kept in the user's cache folder.
 
 Parquet cannot give one row without its whole page, which can hold hundreds. So each row is also
-stored alone, compressed, and read back by its offset.
+stored alone, in SQLite, whose transactions keep a killed or concurrent run from spoiling it.
 """
 
-from __future__ import annotations
-
-import contextlib
 import hashlib
 import json
 import os
+import sqlite3
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TypeVar
 
-from kvgate import files
-from kvgate.errors import InputError, MeasurementError
-from kvgate.model import Model, digest
+from kvgate.core import MeasurementError, Model, digest
 from kvgate.workloads.mrcr.shards import Conversation, read_rows
 
-_FORMAT, _VERSION = "kvgate-mrcr-index", 1
-T = TypeVar("T")
+_VERSION = 2
+_LOCK_WAIT_S = 86_400
 
 
 @dataclass(frozen=True)
 class PreparedRow:
+    """One usable row of the data set. `number` counts over both shards."""
+
     needles: int
-    number: int
-    """Its row number over both shards."""
-    tokens: int
-    digest: str
     store: Path
-    offset: int
-    size: int
+    number: int
+    digest: str
+    tokens: int
 
     def load(self) -> Conversation:
-        return _load(self.store, self.offset, self.size)
-
-
-def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kvgate")
-    return Path(os.environ.get("KVGATE_CACHE") or default)
+        with _opened(self.store) as database:
+            return _load(database, self.number)
 
 
 def prepare(
     shards: list[Path], needles: int, model: Model, progress: Callable[[str], None]
 ) -> list[PreparedRow]:
-    from filelock import FileLock
-
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kvgate")
     stamps = [(path.resolve(), path.stat().st_size, path.stat().st_mtime_ns) for path in shards]
-    store = cache_folder() / "mrcr" / f"{needles}needle-{digest([_VERSION, stamps])}.rows"
+    name = f"{needles}needle-{digest([_VERSION, stamps])}.sqlite"
+    store = Path(os.environ.get("KVGATE_CACHE") or default, "mrcr", name)
+    key = digest([model.identity(), model.chat_template_digest])
+    with _opened(store) as database:
+        run = database.execute
+        run("BEGIN IMMEDIATE")
+        run("CREATE TABLE IF NOT EXISTS chats (number INTEGER PRIMARY KEY, digest, chat)")
+        run("CREATE TABLE IF NOT EXISTS counts (model, number, digest, tokens)")
+        # In two passes, so that a Parquet page and the tokenizer's work never add up in memory.
+        if not run("SELECT 1 FROM chats").fetchone():
+            database.executemany("INSERT INTO chats VALUES (?, ?, ?)", _packed(shards, needles))
+        if not run("SELECT 1 FROM counts WHERE model = ?", [key]).fetchone():
+            for number, mark in run("SELECT number, digest FROM chats").fetchall():
+                progress(f"counting the tokens of MRCR with {needles} needles, once: row {number}")
+                tokens = model.count_chat(_load(database, number).messages)
+                run("INSERT INTO counts VALUES (?, ?, ?, ?)", [key, number, mark, tokens])
+        rows = run("SELECT number, digest, tokens FROM counts WHERE model = ?", [key])
+        return [PreparedRow(needles, store, *row) for row in rows]
 
-    def count() -> list[int]:
-        counts = []
-        for number, _, span in entries:
-            progress(f"counting the tokens of MRCR with {needles} needles, once: row {number}")
-            counts.append(model.count_chat(_load(store, *span).messages))
-        return counts
 
+@contextmanager
+def _opened(store: Path) -> Iterator[sqlite3.Connection]:
     try:
         store.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(store.with_suffix(".lock")):
-            # In two passes, so that a Parquet page and the tokenizer's work never add up in memory.
-            entries = _cached(
-                store.with_suffix(".json"), store, lambda: _copy(shards, needles, store)
-            )
-            key = digest([model.identity(), model.chat_template_digest])
-            counts = _cached(store.with_suffix(f".{key}.json"), store, count)
-    except OSError as error:
+        with closing(sqlite3.connect(store, timeout=_LOCK_WAIT_S)) as database, database:
+            yield database
+    except (OSError, sqlite3.Error, zlib.error) as error:
         raise MeasurementError(
-            f"{store.parent} cannot be written ({error.strerror}). Set KVGATE_CACHE to a folder "
-            "with 1 GB free."
+            f"the cache {store} cannot be used ({error}). Delete it, or set KVGATE_CACHE to a "
+            "folder with 1 GB free."
         ) from None
-    return [
-        PreparedRow(needles, number, tokens, mark, store, *span)
-        for (number, mark, span), tokens in zip(entries, counts, strict=True)
-    ]
 
 
-def _cached(index: Path, store: Path, build: Callable[[], list[T]]) -> list[T]:
-    """Return what the index holds on the store's rows, building it if it is not current."""
-    with contextlib.suppress(InputError, OSError, KeyError):
-        data = files.read_versioned_json(index, _FORMAT, _VERSION, 64 * files.MIB)
-        if store.stat().st_size == data["bytes"]:
-            return list(data["rows"])
-    index.unlink(missing_ok=True)
-    rows = build()
-    head = {"format": _FORMAT, "version": _VERSION, "bytes": store.stat().st_size}
-    files.write_atomically(index, json.dumps(head | {"rows": rows}))
-    return rows
+def _packed(shards: list[Path], needles: int) -> Iterator[tuple[int, str, bytes]]:
+    for number, row in enumerate(row for path in shards for row in read_rows(path, needles)):
+        if row is not None:
+            text = json.dumps(asdict(row)).encode()
+            yield number, hashlib.sha256(text).hexdigest()[:12], zlib.compress(text, 1)
 
 
-def _copy(shards: list[Path], needles: int, store: Path) -> list[tuple[int, str, tuple[int, int]]]:
-    """Return each usable row's number, its digest, and its offset and size in the store."""
-    entries = []
-    with store.open("wb") as file:
-        for number, row in enumerate(row for path in shards for row in read_rows(path, needles)):
-            if row is not None:
-                text = json.dumps(asdict(row)).encode()
-                span = file.tell(), file.write(zlib.compress(text, 1))
-                entries.append((number, hashlib.sha256(text).hexdigest()[:12], span))
-    return entries
-
-
-def _load(store: Path, offset: int, size: int) -> Conversation:
-    try:
-        with store.open("rb") as file:
-            file.seek(offset)
-            return Conversation(**json.loads(zlib.decompress(file.read(size))))
-    except (OSError, zlib.error):
-        raise MeasurementError(f"the cache {store} is damaged. Delete it.") from None
+def _load(database: sqlite3.Connection, number: int) -> Conversation:
+    (chat,) = database.execute("SELECT chat FROM chats WHERE number = ?", [number]).fetchone()
+    return Conversation(**json.loads(zlib.decompress(chat)))

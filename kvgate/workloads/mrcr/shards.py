@@ -1,16 +1,13 @@
 """Find the data set's Parquet files, and read their rows a few at a time."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kvgate.errors import MeasurementError
-from kvgate.servers.engine import expand
-from kvgate.text import one_line
+from kvgate.core import MeasurementError, one_line
+from kvgate.servers.engines.base import expand
 
 _COLUMNS = ["prompt", "answer", "random_string_to_prepend", "n_needles", "n_chars"]
 # No bin reaches this far, so tokenizing such a row would only cost time.

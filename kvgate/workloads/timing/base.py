@@ -1,28 +1,22 @@
-"""What the timing gates share: their settings, their prompts, and proof that a sample is cold."""
-
-from __future__ import annotations
-
 import itertools
 import random
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, TypeVar
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import Field, field_validator
 
-from kvgate.checks.base import Judge, Terms
-from kvgate.checks.times import TimingJudge, with_reference_times
-from kvgate.model import Model
-from kvgate.observations import Item, Observation
-from kvgate.replies import Reply
-from kvgate.results import Row
-from kvgate.schema import Count, Tokens
+from kvgate.core import Count, Item, Model, Observation, Row, Tokens
+from kvgate.profiles.gates import GateSettings
+from kvgate.profiles.schema import Arm
+from kvgate.servers.client import Client
+from kvgate.servers.installation import Installation
+from kvgate.servers.replies import Reply
 from kvgate.stats.median import minimum_values
-from kvgate.workloads.base import GateSettings, Workload
-
-if TYPE_CHECKING:
-    from kvgate.client import Client
-    from kvgate.profiles.schema import Arm
-    from kvgate.servers.installation import Installation
+from kvgate.workloads.base import AtEachLength
+from kvgate.workloads.judges.base import Judge, Terms
+from kvgate.workloads.judges.times import TimingJudge, with_reference_times
+from kvgate.workloads.scheduling import ScheduleRequest
 
 Threshold = Annotated[float, Field(gt=0, le=100)]
 _UNIQUE_TOKENS = 8
@@ -34,6 +28,8 @@ _RESIDUAL_ALLOWANCE = 256
 
 
 class TimingSettings(GateSettings):
+    """The table of a gate with times."""
+
     per_arm: ClassVar[tuple[str, ...]] = ("items", "threshold", "baseline_threshold")
 
     items: Count = 60
@@ -63,17 +59,18 @@ class TimingSettings(GateSettings):
 Times = TypeVar("Times", bound=TimingSettings)
 
 
-class TimingWorkload(Workload[Times]):
-    """Prompts are random token ids, so timing needs no tokenizer."""
+class TimingWorkload(AtEachLength[Times]):
+    """A workload whose observations are times. Prompts are random ids, so it needs no tokenizer."""
 
-    is_timing = True
-    measures_reference = True
+    Settings: ClassVar[type[GateSettings]] = TimingSettings
+    schedule = ScheduleRequest(timed=True, live_reference=True)
     metrics: ClassVar[dict[str, str]]
     """The gated metrics, with their units."""
 
     def __init__(self, settings: Times, model: Model, length: int, label: str = "") -> None:
-        super().__init__(settings, model, label or length)
-        self.length = length
+        super().__init__(settings, model, length, label)
+        # Only absolute times say anything with no reference beside them.
+        self.schedule = replace(self.schedule, needs_reference=not settings.absolute)
 
     @property
     def context_needed(self) -> int:
@@ -132,10 +129,6 @@ class TimingWorkload(Workload[Times]):
         stored = settings.baseline_threshold or settings.threshold
         effect = stored if terms.same_format else settings.threshold
         return TimingJudge(terms, self.metrics, effect, stored, absolute=settings.absolute)
-
-    @property
-    def stands_alone(self) -> bool:
-        return self.settings.absolute
 
     def minimum_items(self, alpha: float) -> int | None:
         return minimum_values(alpha)

@@ -1,29 +1,24 @@
-"""The time of each prefill chunk, from the engine's own records or else estimated from TTFT."""
-
-from __future__ import annotations
-
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import model_validator
 
-from kvgate import ledger
-from kvgate.errors import MeasurementError
-from kvgate.model import Model
-from kvgate.observations import Item, Observation
-from kvgate.results import CellResult, CheckResult, Figure, Row
-from kvgate.schema import Count, Table, Tokens
+from kvgate.analysis import ledger
+from kvgate.core.checks import CheckResult, Figure
+from kvgate.core.errors import MeasurementError
+from kvgate.core.model import Model
+from kvgate.core.observations import Item, Observation, Row
+from kvgate.core.results import CellResult
+from kvgate.core.schema import Count, Table, Tokens
 from kvgate.servers.chunks import Chunks
-from kvgate.servers.engine import expand
+from kvgate.servers.client import Client
+from kvgate.servers.engines.base import expand
+from kvgate.servers.installation import Installation
 from kvgate.servers.needs import Needs
 from kvgate.workloads.timing.base import TimingSettings, TimingWorkload
-
-if TYPE_CHECKING:
-    from kvgate.client import Client
-    from kvgate.servers.installation import Installation
 
 # How far a request's recorded chunks may be from its TTFT. Records are first chosen on a closer
 # match, so that a server near the limit does not change sides from one run to the next.
@@ -56,6 +51,8 @@ class ChunkSettings(TimingSettings):
 
 
 class Chunk(TimingWorkload[ChunkSettings]):
+    """Each prefill chunk's time, from the engine's own records or else estimated from TTFT."""
+
     gate = "chunk"
     Settings = ChunkSettings
     metrics = {"first chunk": "s", "growth": "x", "chunk sum": "s"}
@@ -65,10 +62,6 @@ class Chunk(TimingWorkload[ChunkSettings]):
         self._why_estimated = "the profile asks for that" if settings.estimate else None
         self._method = "estimated" if settings.estimate else ""
         self._limit = _LIMIT_TO_CHOOSE
-
-    @classmethod
-    def cells(cls, settings: ChunkSettings, model: Model) -> Iterable[Self]:
-        return [cls(settings, model, length) for length in dict.fromkeys(settings.lengths)]
 
     def prepare(self, progress: Callable[[str], None]) -> None:
         self._simulated = []
@@ -161,13 +154,16 @@ class Chunk(TimingWorkload[ChunkSettings]):
     async def _recorded(self, client: Client, prompt: list[int]) -> tuple[Chunks, float]:
         records = client.chunk_records()
         reply = await self.cold(client, prompt, 1, **records.body(self.settings.size))
-        chunks = await records.read(client, reply)
+        if records.flush:
+            await client.complete(records.flush, 1)
+        chunks = await records.read(reply)
         if records.by_step_timer:
             client.known.add(_STEP_TIMER)
         return chunks, reply.token_times[0]
 
     async def _estimated(self, client: Client, prompt: list[int]) -> tuple[Chunks, float]:
-        size, times = self.settings.size, [0.0]
+        size = self.settings.size
+        times = [0.0]
         body = client.chunk_records().body(size)
         for end in range(size, self.length + 1, size):
             times.append((await self.cold(client, prompt[:end], 1, **body)).token_times[0])
@@ -235,12 +231,12 @@ class Chunk(TimingWorkload[ChunkSettings]):
                     metric="first chunk",
                     unit="bias",
                     verdict=audit.verdict,
-                    items=audit.samples,
+                    items=simulated.samples,
                     difference=audit.bias,
                     sampled=False,
                     margin=ledger.BIAS_LIMIT,
                     arm_value=real_s,
-                    other_value=audit.total_ms / 1000,
+                    other_value=simulated.total_ms / 1000,
                     value_unit="s",
                 )
             )

@@ -1,26 +1,17 @@
 """Time per output token, throughput at a stated concurrency, and KV capacity."""
 
-from __future__ import annotations
-
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from statistics import median, median_low
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
-from kvgate.checks.base import Judge, Terms
-from kvgate.checks.capacity import CapacityJudge
-from kvgate.client import together
-from kvgate.errors import MeasurementError
-from kvgate.model import Model
-from kvgate.observations import Item, Observation
-from kvgate.results import CellResult, Figure, Row
-from kvgate.schema import Tokens
+from kvgate.core import CellResult, Figure, Item, MeasurementError, Model, Observation, Row, Tokens
+from kvgate.servers.client import Client, together
+from kvgate.workloads.judges.base import Judge, Terms
 from kvgate.workloads.timing.base import TimingSettings, TimingWorkload, timed
-
-if TYPE_CHECKING:
-    from kvgate.client import Client
+from kvgate.workloads.timing.capacity import CapacityJudge
 
 # Stands for a reply that came in one read. A stalled client can see that now and then.
 _ALL_AT_ONCE_S = 1e-9
@@ -42,7 +33,7 @@ class Decode(TimingWorkload[DecodeSettings]):
     metrics = {"time per token": "s"}
 
     @classmethod
-    def cells(cls, settings: DecodeSettings, model: Model) -> Iterable[Decode]:
+    def cells(cls, settings: DecodeSettings, model: Model) -> list[Any]:
         short = min(settings.lengths)
         cells = [Decode(settings, model, length) for length in dict.fromkeys(settings.lengths)]
         if settings.streams:
@@ -96,7 +87,9 @@ class Throughput(Decode):
         await super().warm_up(client)
 
     async def ask(self, client: Client, item: Item, reference: Observation | None) -> Observation:
-        count, streams, started = self.settings.tokens, self.settings.streams, time.perf_counter()
+        count = self.settings.tokens
+        streams = self.settings.streams
+        started = time.perf_counter()
         await together(self.cold(client, item.prompt, count) for _ in range(streams))
         seconds = (time.perf_counter() - started) / (count * streams)
         return item.observed(seconds, metrics={"batch time per token": seconds})

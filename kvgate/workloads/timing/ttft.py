@@ -1,18 +1,9 @@
-"""Cold time to first token, one request at a time."""
+from collections.abc import Sequence
 
-from __future__ import annotations
-
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Self
-
-from kvgate import context_cap
-from kvgate.model import Model
-from kvgate.observations import Item, Observation
-from kvgate.results import CellResult, Figure, Row
+from kvgate.analysis import context_cap
+from kvgate.core import CellResult, Figure, Item, Observation, Row
+from kvgate.servers.client import Client
 from kvgate.workloads.timing.base import TimingSettings, TimingWorkload
-
-if TYPE_CHECKING:
-    from kvgate.client import Client
 
 
 class TtftSettings(TimingSettings):
@@ -20,16 +11,15 @@ class TtftSettings(TimingSettings):
 
 
 class Ttft(TimingWorkload[TtftSettings]):
+    """Cold time to first token, one request at a time."""
+
     gate = "ttft"
     Settings = TtftSettings
     metrics = {"TTFT": "s"}
 
-    @classmethod
-    def cells(cls, settings: TtftSettings, model: Model) -> Iterable[Self]:
-        return [cls(settings, model, length) for length in dict.fromkeys(settings.lengths)]
-
     async def warm_up(self, client: Client) -> None:
-        cap, found = client.arm.max_context, client.attestation.max_context
+        cap = client.arm.max_context
+        found = client.attestation.max_context
         if self.settings.cap is not None and cap is not None and found not in (None, cap):
             raise client.invalid(f"has a maximum context of {found}, not the study's cap of {cap}")
         await self.prove_hits_are_reported(client)

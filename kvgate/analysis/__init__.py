@@ -1,0 +1,1 @@
+"""Verdicts on other tools' files, with no server involved."""

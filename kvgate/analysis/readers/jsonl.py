@@ -1,0 +1,49 @@
+"""Stream the rows of a JSON Lines file."""
+
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from kvgate.analysis.readers.lines import Lines, place, read_lines
+from kvgate.core import InputError
+
+
+def read_jsonl(
+    path: Path, *, on_torn: Callable[[int], None] | None = None, lines: Lines | None = None
+) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yield each object with its line number, skipping blank lines and comments.
+
+    A killed writer leaves a torn last line. Its number goes to `on_torn`; without that, it is
+    refused like any damaged line. `lines` serves a caller that has begun to read the file.
+    """
+    filled = (pair for pair in lines or read_lines(path) if is_content(pair[1]))
+    for number, line in filled:
+        try:
+            row = json.loads(line.strip())
+        except (ValueError, RecursionError) as error:
+            cause = error.msg if isinstance(error, json.JSONDecodeError) else "too long or deep"
+            torn = _is_unfinished(error) and next(filled, None) is None
+            if torn and on_torn:
+                on_torn(number)
+                return
+            what = "the last line is torn" if torn else "not valid JSON"
+            raise InputError(
+                f"{place(path, number)}: {what} ({cause}). Fix or delete the line."
+            ) from None
+        if not isinstance(row, dict):
+            raise InputError(f"{place(path, number)}: not a JSON object. Write one object a line.")
+        yield number, row
+
+
+def is_content(line: str) -> bool:
+    """Say whether a line is more than white space, a comment or a pasted Markdown fence."""
+    return bool(text := line.lstrip()) and not text.startswith(("#", "//", "```"))
+
+
+def _is_unfinished(error: Exception) -> bool:
+    """Tell a row that was cut short from a whole one with a mistake in it, which is refused."""
+    if not isinstance(error, json.JSONDecodeError) or error.msg == "Extra data":
+        return False
+    ran_out = error.pos >= len(error.doc) or error.msg.startswith("Unterminated")
+    return error.doc.startswith("{") and (ran_out or not error.doc.endswith("}"))

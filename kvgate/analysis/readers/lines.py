@@ -1,0 +1,68 @@
+"""Stream the numbered lines of a text file of any usual encoding and line ending."""
+
+import io
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from kvgate.core import InputError, one_line
+from kvgate.core.files import MIB, decode
+
+FILE_LIMIT = 8192 * MIB
+LINE_LIMIT = 64 * MIB
+MOST_LINES = 5_000_000
+_PIECE_LIMIT = 256 * MIB
+
+Lines = Iterable[tuple[int, str]]
+
+
+def place(path: Path, line: int | None = None) -> str:
+    """Return the opening of a message about a file."""
+    return one_line(str(path)) + (f", line {line}" if line else "")
+
+
+def read_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Yield each line with its number, from 1. The file is read once, so it may be a pipe."""
+    try:
+        with path.open("rb") as file:
+            if os.fstat(file.fileno()).st_size > FILE_LIMIT:
+                raise _too_large(path)
+            yield from _numbered(path, _decoded(file))
+    except OSError as error:
+        raise InputError(
+            f"{place(path)}: cannot be read ({error.strerror}). Check the path."
+        ) from None
+
+
+def _decoded(file: io.BufferedReader) -> Iterator[str]:
+    # Line by line, so that a huge file needs little memory and a torn line spoils no other.
+    # A line with zero bytes cannot be cut from the rest: it is UTF-16, or no text at all.
+    while piece := file.readline(_PIECE_LIMIT):
+        if b"\0" in piece + file.peek(1)[:1]:
+            piece += file.read(_PIECE_LIMIT)
+        yield from io.StringIO(decode(piece), newline=None)
+
+
+def _numbered(path: Path, lines: Iterable[str]) -> Iterator[tuple[int, str]]:
+    size = 0
+    for number, line in enumerate(lines, 1):
+        size += len(line)
+        if size > FILE_LIMIT or number > MOST_LINES:
+            raise _too_large(path)
+        if "\0" in line:
+            raise InputError(
+                f"{place(path, number)}: not text. Save it as UTF-8 CSV or JSON Lines."
+            )
+        if len(line) > LINE_LIMIT:
+            raise InputError(
+                f"{place(path, number)}: longer than the limit of {LINE_LIMIT // MIB} MiB. "
+                "Write one row a line."
+            )
+        yield number, line.lstrip("\ufeff")  # joining files with `cat` leaves marks inside
+
+
+def _too_large(path: Path) -> InputError:
+    return InputError(
+        f"{place(path)}: larger than the limit of {FILE_LIMIT // MIB:,} MiB or {MOST_LINES:,} "
+        "lines. Check the path, or drop the fields and rows that are not needed."
+    )

@@ -1,0 +1,126 @@
+"""Scores from flat rows: appended JSON Lines, lm-evaluation-harness samples and CSV."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from kvgate.analysis.readers.delimited import field_name
+from kvgate.analysis.readers.lines import place
+from kvgate.analysis.readers.scores import Choice, Score, ScoreFile, choose, listing, quoted
+from kvgate.core import InputError
+
+JSON_LINES = "JSON Lines"
+HARNESS = "lm-evaluation-harness samples"
+CSV = "CSV"
+IDS = ("id", "doc_id", "item_id", "sample_id")
+
+# A field of any other name might be a time or a loss, so it is read only on request.
+_SCORES = ("acc", "acc_norm", "accuracy", "correct", "em", "exact_match", "f1")
+_NOT_METRICS = frozenset({*IDS, "", "bin", "error", "target"})
+_NO_ERROR = frozenset({"", "-", "0", "false", "n/a", "na", "nan", "no", "none", "null"})
+_TOTALS = frozenset({"average", "mean", "sum", "total"})
+_NUMBER = re.compile(r"([+-]?(?:[0-9]+(?:[.,][0-9]*)?|[.,][0-9]+)(?:e[+-]?[0-9]+)?)\s*(%?)")
+_WHOLE = re.compile(r"[0-9]+\.0")
+
+Fields = Mapping[str, Any]
+
+
+def read_score_rows(side: ScoreFile, rows: Iterable[tuple[int, Fields]], choice: Choice) -> None:
+    """Fill `side` from numbered rows whose keys are in the spelling of `field_name`."""
+    wanted = field_name(choice.metric) if choice.metric else None
+    metrics: set[str] = set()
+    filters: set[str] = set()
+    numeric: set[str] = set()
+    for line, row in rows:
+        item = _id(side, line, row)
+        if side.format == CSV and item.lower() in _TOTALS:
+            side.notes.append(f"{place(side.path, line)}: left out the row {quoted(item)}.")
+            continue
+        if side.format == JSON_LINES and "doc_id" in row and "id" not in row:
+            side.format = HARNESS
+        if (name := _label(row.get("filter"))) is not None:
+            filters.add(name)
+            if choice.filter not in (None, name):
+                continue
+        offered = _metrics(row, wanted)
+        metrics.update(offered)
+        if not metrics:
+            numeric.update(key for key, value in row.items() if _number(value) is not None)
+        # An ambiguous file is read to its end, so that the refusal lists every choice.
+        if len(metrics) <= 1 and (choice.filter or len(filters) <= 1):
+            score = _score(side, line, row, offered[0] if offered else None)
+            side.add(item, score, last_stands=side.format == JSON_LINES)
+    if filters:
+        side.chosen["filter"] = choose(side.path, "filter", "--filter", choice.filter, filters)
+    if metrics:
+        side.chosen["metric"] = choose(side.path, "metric", "--metric", None, metrics)
+    elif any(score.error is None for score in side.rows.values()):
+        others = listing(numeric - _NOT_METRICS)
+        fix = f"Choose the metric with --metric: {others}." if others else "Add one."
+        raise InputError(f"{place(side.path)}: has no field {quoted(wanted or 'score')}. {fix}")
+
+
+def _id(side: ScoreFile, line: int, row: Fields) -> str:
+    for key in IDS:
+        if key in row:
+            if (item := _label(row[key])) is not None and not isinstance(row[key], dict | list):
+                return item
+            break
+    raise InputError(
+        f"{place(side.path, line)}: the row has no id. Give it a field 'id' that holds a text or "
+        "a number, or delete it."
+    )
+
+
+def _label(value: object) -> str | None:
+    """Spell 7, 7.0 and "7" alike, since a trip through a data frame turns one into another."""
+    text = "" if value is None else str(value).strip()
+    return (text[:-2] if _WHOLE.fullmatch(text) else text) or None
+
+
+def _metrics(row: Fields, wanted: str | None) -> list[str]:
+    if wanted:
+        return [wanted] if wanted in row else []
+    if isinstance(declared := row.get("metrics"), list) and "doc_id" in row:
+        return [field_name(str(name)) for name in declared]
+    return ["score"] if "score" in row else [name for name in _SCORES if name in row]
+
+
+def _score(side: ScoreFile, line: int, row: Fields, metric: str | None) -> Score:
+    raw = row.get(metric) if metric else None
+    error = _error(row)
+    value = None
+    if error is None and raw not in (None, ""):
+        value = _number(raw)
+        if value is None or not 0 <= value <= 1:
+            raise InputError(
+                f"{place(side.path, line)}: {quoted(metric)} is {quoted(raw)}, not a finite number "
+                "from 0 to 1. Write scores as fractions (85 points is 0.85), mark a failed row in "
+                "the field 'error', or choose another --metric."
+            )
+    return Score(
+        value,
+        _label(row.get("bin")),
+        line,
+        error,
+        digest=_label(row.get("doc_hash")),
+        prompt=_label(row.get("prompt_hash")),
+        cut_off=row.get("finish") == "length",
+    )
+
+
+def _error(row: Fields) -> str | None:
+    error = row.get("error")
+    if error and str(error).strip().lower() not in _NO_ERROR:
+        return str(error)[:200]
+    return "its finish is 'error'" if row.get("finish") == "error" else None
+
+
+def _number(value: object) -> float | None:
+    if isinstance(value, int | float):
+        return value
+    text = value.strip().lower() if isinstance(value, str) else ""
+    # No score reaches 1,000, so a comma is always the decimal mark.
+    if match := _NUMBER.fullmatch(text):
+        return float(match[1].replace(",", ".")) / (100 if match[2] else 1)
+    return {"true": 1.0, "false": 0.0}.get(text)

@@ -1,0 +1,101 @@
+import re
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from kvgate.analysis.readers.lines import place
+from kvgate.core import InputError, one_line
+
+
+class Score(NamedTuple):
+    value: float | None
+    """None for an errored row, whatever score it carried."""
+    bin: str | None = None
+    line: int | None = None
+    error: str | None = None
+    digest: str | None = None
+    """Identifies the item. Two rows that differ in it are not a pair."""
+    prompt: str | None = None
+    """A prompt's hash that may differ for harmless reasons, such as a date in a chat template."""
+    cut_off: bool = False
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Which scores to take from a file that holds several sets."""
+
+    metric: str | None = None
+    filter: str | None = None
+    gate: str | None = None
+    cell: str | None = None
+    arm: str | None = None
+    other_arm: str | None = None
+    arm_flag: str = "--arm"
+
+
+@dataclass
+class ScoreFile:
+    """One side of a comparison: a score or an error for each id."""
+
+    path: Path
+    format: str
+    chosen: dict[str, str] = field(default_factory=dict)
+    """What was read, by the name of its field in `Choice`."""
+    rows: dict[str, Score] = field(default_factory=dict)
+    faults: list[str] = field(default_factory=list)
+    """Why the measurement is not valid, apart from errored rows."""
+    notes: list[str] = field(default_factory=list)
+    repeats: int = 0
+    bins_are_cells: bool = False
+
+    def add(self, item: str, new: Score, *, last_stands: bool = False) -> None:
+        """Record a row. Unless the file is an appended log, its order must not pick a winner."""
+        old = self.rows.setdefault(item, new)
+        if old is new:
+            return
+        self.repeats += 1
+        scores_differ = not last_stands and differ(old.value, new.value)
+        if scores_differ or differ(old.bin, new.bin) or differ(old.digest, new.digest):
+            also = f" (also on line {old.line})" if old.line else ""
+            raise InputError(
+                f"{place(self.path, new.line)}: id {quoted(item)} appears twice{also}, with "
+                "another score, bin or document. Keep one run of one task, or make the ids unique."
+            )
+        kept = new if last_stands or old.value is None else old
+        self.rows[item] = kept._replace(bin=new.bin or old.bin)
+
+
+def differ(one: object, other: object) -> bool:
+    """Say whether both are known and unequal."""
+    return one is not None and other is not None and one != other
+
+
+def quoted(value: object) -> str:
+    return f"'{one_line(str(value), 60)}'"
+
+
+def natural(name: str) -> tuple[list[str | float], str]:
+    """A sort key under which 512 comes before 16K, 16K before 128K, and that before 1M."""
+    parts = re.split(r"([0-9]+(?:\.[0-9]+)?(?:[km]\b)?)", name.lower())
+    sizes = {"k": 1 << 10, "m": 1 << 20}
+    return [
+        float(part.rstrip("km")) * sizes.get(part[-1], 1) if index % 2 else part
+        for index, part in enumerate(parts)
+    ], name
+
+
+def listing(names: Iterable[str], most: int = 20) -> str:
+    ordered = sorted(names, key=natural)
+    more = f" and {len(ordered) - most:,} more" if len(ordered) > most else ""
+    return ", ".join(one_line(name, 60) for name in ordered[:most]) + more
+
+
+def choose(path: Path, kind: str, flag: str, wanted: str | None, found: Collection[str]) -> str:
+    """Return `wanted`, or the only one found. Otherwise refuse, and list the choices."""
+    if wanted is None and len(found) == 1:
+        return next(iter(found))
+    if wanted is not None and wanted in found:
+        return wanted
+    problem = f"the {kind} is ambiguous" if wanted is None else f"has no {kind} {quoted(wanted)}"
+    raise InputError(f"{place(path)}: {problem}. Choose one with {flag}: {listing(found)}.")

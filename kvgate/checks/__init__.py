@@ -1,1 +1,0 @@
-"""Judges: they read a cell's rows in order and turn them into checks."""

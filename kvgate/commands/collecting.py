@@ -1,0 +1,90 @@
+"""Ask pytest which cells a selection holds, so that commands see what a run would."""
+
+import argparse
+import ast
+import contextlib
+import io
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+import pytest
+
+from kvgate.core import InputError
+from kvgate.plugin import options
+from kvgate.run.measurement import Measurement
+from kvgate.run.suite import GATE_FOLDERS, shipped_gates
+
+_TEST_FILE = re.compile(r"(test_.*|.*_test)\.py")
+_OWN_ROOTS = ("pyvenv.cfg", "conda-meta", "kvgate.toml")
+_FIELDS = [field for field in options.FLAGS if field != "report"]
+
+
+def add_selection_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("paths", nargs="*", metavar="PATH", help="gates, as for pytest")
+    parser.add_argument("-m", dest="marks", metavar="MARKEXPR", help="as for pytest")
+    parser.add_argument("-k", dest="keywords", metavar="EXPRESSION", help="as for pytest")
+    for field in _FIELDS:
+        metavar, text = options.FLAGS[field]
+        parser.add_argument(options.flag_name(field), dest=field, metavar=metavar, help=text)
+    parser.add_argument("--update-baselines", "--kv-update-baselines", action="store_true")
+
+
+class _Collector:
+    def __init__(self) -> None:
+        self.measurements: list[Measurement] = []
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        if execution := session.config.pluginmanager.get_plugin("kvgate-execution"):
+            self.measurements = list(execution.measurements.values())
+
+
+def collect(args: argparse.Namespace, progress: Callable[[str], None]) -> list[Measurement]:
+    values = {options.flag_name(field): getattr(args, field) for field in _FIELDS}
+    words = [f"{flag}={value}" for flag, value in values.items() if value is not None]
+    for flag, value in (("-m", args.marks), ("-k", args.keywords)):
+        words += [flag, value] if value else []
+    words += ["--kv-update-baselines"] if args.update_baselines else []
+    paths = args.paths or _own_gates()
+    paths = paths or ["--rootdir=.", "-c", os.devnull, *map(str, shipped_gates())]
+    collector = _Collector()
+    output = io.StringIO()
+    with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
+        quiet = ["--collect-only", "-qq", "--no-header", "--color=no", "-p", "no:cacheprovider"]
+        code = pytest.main([*quiet, *words, *paths], plugins=[collector])
+    if code not in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
+        text = output.getvalue().strip()
+        raise InputError(text.rpartition("ERROR: kvgate: ")[2])
+    if not collector.measurements:
+        raise InputError("no gate is selected. Check -m, -k, and the profile's gate tables.")
+    collector.measurements[0].device.progress = progress
+    return collector.measurements
+
+
+def _own_gates() -> list[str]:
+    """Return the test files below here that take a kvgate fixture.
+
+    Collecting the others would import all of an engine's own tests.
+    """
+    found = [name for name in GATE_FOLDERS if Path(name).is_dir()]
+    for folder, children, names in os.walk(os.curdir):
+        children[:] = sorted(name for name in children if _is_searched(Path(folder, name)))
+        tests = sorted(Path(folder, name) for name in names if _TEST_FILE.fullmatch(name))
+        found += [str(path) for path in tests if _takes_fixture(path)]
+    return found
+
+
+def _is_searched(folder: Path) -> bool:
+    """Another project or a virtual environment is not."""
+    if folder.name.startswith(".") or str(folder) in (*GATE_FOLDERS, "build", "node_modules"):
+        return False
+    return not any(os.path.exists(folder / mark) for mark in _OWN_ROOTS)  # noqa: PTH110
+
+
+def _takes_fixture(path: Path) -> bool:
+    with contextlib.suppress(OSError, SyntaxError, ValueError):
+        source = path.read_bytes()
+        nodes = ast.walk(ast.parse(source)) if b"kv_" in source else ()
+        return any(isinstance(node, ast.arg) and node.arg in options.FIXTURES for node in nodes)
+    return False

@@ -1,0 +1,25 @@
+"""The two kinds of error that reach users, as a message and without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class KvgateError(Exception):
+    """An error whose message names the cause and the fix."""
+
+
+class InputError(KvgateError, ValueError):
+    """A flag, profile or file is wrong. Nothing was measured."""
+
+
+class MeasurementError(KvgateError):
+    """The measurement is not valid, so its cell is an ERROR."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """Return a sentence that offers the closest known word, or else lists them all."""
+    by_case = {name.lower(): name for name in known}
+    close = difflib.get_close_matches(word.lower(), by_case, n=1)
+    if close:
+        return f"Did you mean {by_case[close[0]]!r}?"
+    return f"Choose from: {', '.join(sorted(by_case.values()))}."

@@ -1,0 +1,41 @@
+"""Name this machine's hardware, without naming the machine."""
+
+import os
+import platform
+import re
+import subprocess
+from functools import cache
+from pathlib import Path
+
+
+def has_gpu() -> bool:
+    return any(Path(device).exists() for device in ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg"))
+
+
+def cores() -> int:
+    """Count those that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    found = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
+    return f"{found[1].strip() if found else platform.machine()}, {cores()} cores"
+
+
+def machine_name(devices: str | None) -> str:
+    """Name all that a time depends on, for the key of a timing baseline."""
+    gpu = gpu_name(devices)
+    return f"{gpu} with {cpu_name()}" if gpu else cpu_name()
+
+
+@cache
+def gpu_name(devices: str | None) -> str | None:
+    """Name the first NVIDIA GPU of these, or else of CUDA_VISIBLE_DEVICES."""
+    first = (devices or os.environ.get("CUDA_VISIBLE_DEVICES", "0")).partition(",")[0]
+    command = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader", f"--id={first}"]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=30, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return done.stdout.strip() or None

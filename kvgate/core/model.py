@@ -1,0 +1,138 @@
+"""The model under test, as the client side knows it: its name and its tokenizer."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from kvgate.core.errors import MeasurementError
+from kvgate.core.files import typed_path
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+# Text is encoded after this, so that a tokenizer adds nothing it reserves for a text's start.
+_ANCHOR = "x = 1"
+
+
+def digest(value: object) -> str:
+    """Return a short, stable fingerprint of anything that JSON can hold."""
+    text = json.dumps(value, sort_keys=True, separators=(",", ":"), default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
+class Model:
+    """A hub id or a local folder. Nothing is downloaded until a prompt is built."""
+
+    def __init__(self, name: str, revision: str | None = None) -> None:
+        folder = typed_path(Path(), name)
+        self.is_local = folder.is_dir()
+        self.name = str(folder.absolute()) if self.is_local else name
+        self.revision = revision
+
+    @property
+    def label(self) -> str:
+        """The name for baselines and reports, where no local path belongs."""
+        return Path(self.name).name if self.is_local else self.name
+
+    def identity(self) -> dict[str, str]:
+        revision = f"@{self.revision}" if self.revision else ""
+        return {"model": self.label + revision, "tokenizer": self._tokenizer_digest}
+
+    def shape(self) -> dict[str, str]:
+        """The identity for timing, which needs no tokenizer."""
+        config = Path(self.name, "config.json")
+        local = self.is_local and config.is_file()
+        revision = digest(config.read_text(errors="replace").split()) if local else self.revision
+        return {"model": self.label + (f"@{revision}" if revision else "")}
+
+    def encode(self, text: str) -> list[int]:
+        """Encode the start of a prompt, with the model's opening tokens but no closing ones."""
+        return self._opening + self._plain(text)
+
+    def encode_more(self, text: str) -> list[int]:
+        """Encode text that follows other text. It should start with white space."""
+        anchor = self._anchor
+        tokens = self._plain(_ANCHOR + text)
+        return tokens[len(anchor) :] if tokens[: len(anchor)] == anchor else self._plain(text)
+
+    def count_chat(self, messages: list[dict[str, str]]) -> int:
+        """Count a chat's tokens as a server would, through the model's chat template."""
+        try:
+            text = self._full.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=True
+            )
+        except Exception as error:  # a template can raise anything
+            raise MeasurementError(
+                f"the chat template of {self.label} refuses a prompt ({str(error)[:200]}). "
+                "Use a model whose template takes two user turns in a row."
+            ) from None
+        return len(self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0])
+
+    @cached_property
+    def chat_template_digest(self) -> str:
+        if not self._full.chat_template:
+            raise MeasurementError(f"{self.label} has no chat template. Use a chat model.")
+        return digest(self._full.chat_template)
+
+    def decode(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
+
+    def _plain(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
+
+    @cached_property
+    def _anchor(self) -> list[int]:
+        return self._plain(_ANCHOR)
+
+    @cached_property
+    def _opening(self) -> list[int]:
+        tokens = list(self._tokenizer.encode(_ANCHOR).ids)
+        return tokens[: tokens.index(self._anchor[0])]
+
+    @cached_property
+    def _tokenizer_digest(self) -> str:
+        return digest([self._opening, self._tokenizer.get_vocab()])
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        """Prefer `tokenizers` alone: importing transformers takes seconds."""
+        from huggingface_hub import hf_hub_download
+        from huggingface_hub.errors import RemoteEntryNotFoundError
+        from tokenizers import Tokenizer
+
+        tokenizer: Tokenizer
+        try:
+            path = Path(self.name, "tokenizer.json")
+            if not self.is_local:
+                path = Path(hf_hub_download(self.name, path.name, revision=self.revision))
+            found = path.is_file()
+            tokenizer = Tokenizer.from_file(str(path)) if found else self._full.backend_tokenizer
+        except RemoteEntryNotFoundError:
+            tokenizer = self._full.backend_tokenizer
+        except MeasurementError:
+            raise
+        except Exception as error:  # the hub and tokenizers raise many unrelated types
+            raise self._unavailable(error) from None
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        return tokenizer
+
+    @cached_property
+    def _full(self) -> Any:
+        from transformers import AutoTokenizer
+
+        try:
+            return AutoTokenizer.from_pretrained(self.name, revision=self.revision)
+        except Exception as error:
+            raise self._unavailable(error) from None
+
+    def _unavailable(self, error: Exception) -> MeasurementError:
+        cause = str(error).strip().partition("\n")[0]
+        return MeasurementError(
+            f"the tokenizer of {self.name} cannot be loaded ({cause}). Check the model id, the "
+            "network and HF_TOKEN, or pass a local folder with --kv-model."
+        )

@@ -1,0 +1,154 @@
+"""What a run found, as `results.json` stores it."""
+
+from pathlib import Path
+from typing import ClassVar
+
+from pydantic import Field
+
+from kvgate.core import files, wording
+from kvgate.core.attestation import Attestation
+from kvgate.core.checks import CheckResult, Figure
+from kvgate.core.observations import Row
+from kvgate.core.schema import Record, validate
+from kvgate.core.text import printable, without_home
+from kvgate.stats.verdict import Verdict
+
+RESULTS_FORMAT = "kvgate-results"
+RESULTS_VERSION = 1
+_SIZE_LIMIT = 1024 * files.MIB
+
+
+class CellResult(Record):
+    """The verdict of one gate on one arm, with its evidence.
+
+    Each assertion names one of the cell's checks. A check that a test does not assert still counts.
+    """
+
+    UNFINISHED: ClassVar[str] = "the cell did not run to its end."
+
+    gate: str
+    cell: str
+    arm: str
+    reference: str
+    effect: str | None = None
+    verdict: Verdict = Verdict.ERROR
+    items: int = 0
+    budget: int = 0
+    checks: list[CheckResult] = Field(default_factory=list)
+    error: str | None = None
+    waived: str | None = None
+    notes: list[str] = Field(default_factory=list)
+    examples: list[str] = Field(default_factory=list)
+    """The ids of a few rows that went wrong."""
+    figures: list[Figure] = Field(default_factory=list)
+    rerun: str = ""
+    servers: dict[str, Attestation] = Field(default_factory=dict)
+    seconds: float = 0.0
+    engine_seconds: float = 0.0
+    """The part of `seconds` spent waiting for a server to start, answer or stop."""
+    rows: list[Row] = Field(default_factory=list)
+
+    @property
+    def is_green(self) -> bool:
+        return self.verdict is Verdict.PASS or self.is_waived
+
+    @property
+    def is_waived(self) -> bool:
+        """A waiver accepts a loss. It cannot make an invalid measurement green."""
+        return self.waived is not None and self.verdict in (Verdict.FAIL, Verdict.INCONCLUSIVE)
+
+    @property
+    def findings(self) -> list[str]:
+        """A sentence for each check that gave a red cell its verdict."""
+        return [wording.finding(c) for c in self.checks if c.is_red and c.verdict is self.verdict]
+
+    def invalidate(self, cause: str) -> None:
+        self.verdict = Verdict.ERROR
+        self.error = without_home(cause)
+        self.checks = []
+        self.examples = []
+
+    def assert_no_worse_than_reference(self) -> None:
+        """The loss against the reference arm is proved to be within the margin."""
+        self._assert_checks("effect", "outlier")
+
+    def assert_no_worse_than_baseline(self) -> None:
+        """The same against the arm's own baseline. If it has none, the summary says so."""
+        self._assert_checks("regression", "absolute")
+
+    def assert_no_worse_than_control(self) -> None:
+        """The same against the arm itself under easier conditions."""
+        self._assert_checks("effect")
+
+    def assert_no_leak(self) -> None:
+        """No reply held another request's answer."""
+        self._assert_checks("leak")
+
+    def assert_prefix_cache_hits(self) -> None:
+        """Most repeated prompts hit the prefix cache, where the cell repeats any."""
+        self._assert_checks("hit")
+
+    def assert_identity_holds(self) -> None:
+        """The cache object kept every assertion of this identity."""
+        self._assert_checks("identity")
+
+    def assert_ledgers_agree(self) -> None:
+        """Each simulator ledger that the profile names is near the measured chunk."""
+        self._assert_checks("ledger")
+
+    def assert_passed(self) -> None:
+        """Fail the calling test unless the verdict is PASS. A waived cell is an xfail."""
+        __tracebackhide__ = True
+        import pytest
+
+        if self.verdict is Verdict.PASS:
+            return
+        if self.is_waived:
+            pytest.xfail(f"{self.verdict.name}, waived: {self.waived}")
+        pytest.fail(self._explanation(), pytrace=False)
+
+    def _assert_checks(self, *names: str) -> None:
+        # An invalid measurement has no checks, and proves no claim.
+        if not self.checks or any(check.is_red for check in self.checks if check.name in names):
+            self.assert_passed()
+
+    def _explanation(self) -> str:
+        endings = {
+            Verdict.ERROR: f"has no valid measurement: {self.error}",
+            Verdict.FAIL: "is proved worse.",
+            Verdict.INCONCLUSIVE: "is not proved harmless.",
+        }
+        lines = [f"{self.verdict.name}: {self.cell} on {self.arm} {endings[self.verdict]}"]
+        lines += [f"  {finding}" for finding in self.findings]
+        if self.examples:
+            lines.append("Items that went wrong:")
+        rows = {row.arm.id: row for row in self.rows}
+        for item_id in self.examples:
+            lines += wording.example(rows[item_id], self.arm, self.reference)
+        return printable("\n".join([*lines, f"Rerun: {self.rerun}"]))
+
+
+class RunResult(Record):
+    """Every cell of one run, and the verdict on them all."""
+
+    format: str = RESULTS_FORMAT
+    version: int = RESULTS_VERSION
+    kvgate: str
+    started: str
+    profile: str
+    engine: str
+    model: str
+    verdict: Verdict
+    error: str | None = None
+    """Why the run is red apart from its cells, such as an interruption."""
+    notes: list[str] = Field(default_factory=list)
+    cells: list[CellResult]
+
+
+def write_results(folder: Path, run: RunResult) -> None:
+    files.write_atomically(folder / "results.json", run.model_dump_json(indent=1) + "\n")
+
+
+def read_results(path: Path) -> RunResult:
+    data = files.read_versioned_json(path, RESULTS_FORMAT, RESULTS_VERSION, _SIZE_LIMIT)
+    return validate(RunResult, data, str(path))

@@ -1,1 +1,0 @@
-"""Measuring a cell: which servers see which items, and in what order."""

@@ -1,0 +1,105 @@
+"""From the tests that take kvgate's fixtures to their cells."""
+
+import os
+import re
+import shlex
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+import pytest
+
+from kvgate.core import InputError, one_line
+from kvgate.plugin import options, replay
+from kvgate.run.planning import running_order
+from kvgate.run.selection import CellSpec, Selection
+from kvgate.workloads.base import Workload
+
+_FIRST_ARM = "_kv_first_arm"
+
+
+def parametrize(metafunc: pytest.Metafunc, selection: Selection) -> None:
+    """Every id opens with an arm's name, by which the xdist controller picks the worker."""
+    fixtures = options.fixtures_of(metafunc.definition)
+    arms = [arm.name for arm, _ in selection.pairs]
+    if "kv_cell" in fixtures:
+        workload = _workload(metafunc.definition)
+        if workload is None:
+            raise InputError(
+                f"{metafunc.definition.nodeid} uses kv_cell and names no workload. "
+                "Mark it with @pytest.mark.kv_gate(workload=YourWorkloadClass)."
+            )
+        if cells := selection.cells(workload):
+            names = ["kv_cell", "kv_server"] if "kv_server" in fixtures else ["kv_cell"]
+            values = [(cell, cell.arm.name)[: len(names)] for cell in cells]
+            metafunc.parametrize(names, values, ids=[cell.id for cell in cells], indirect=True)
+    elif "kv_server" in fixtures:
+        metafunc.parametrize("kv_server", arms, indirect=True)
+    else:
+        metafunc.fixturenames.append(_FIRST_ARM)
+        metafunc.parametrize(_FIRST_ARM, arms[:1])
+
+
+def mark(item: pytest.Item) -> None:
+    """A gate with a name of its own gets that marker."""
+    workload = _workload(item)
+    if workload and workload.gate not in options.MARKERS:
+        options.add_gate_markers(item.config, [workload.gate])
+        item.add_marker(workload.gate)
+    spec = _parameters(item).get("kv_cell")
+    if spec and spec.request.timed:
+        replay.prepare(item, spec.workload.name)
+
+
+def cells_in_order(
+    items: Sequence[pytest.Item], selection: Selection
+) -> dict[pytest.Item, CellSpec]:
+    """A gate that has no cell in this profile is left out."""
+    specs = {}
+    namesakes = Counter(_local_id(item) for item in items)
+    for item in items:
+        parameters = _parameters(item)
+        if "kv_cell" in parameters:
+            specs[item] = parameters["kv_cell"]
+        elif arm := parameters.get("kv_server") or parameters.get(_FIRST_ARM):
+            name = _local_id(item) if namesakes[_local_id(item)] == 1 else item.nodeid
+            name = re.sub(rf"(?<=[\[-]){re.escape(arm)}(-|(?=\]))", "", name, count=1)
+            specs[item] = selection.plain_test(name.removesuffix("[]"), arm)
+        elif "kv_cell" not in options.fixtures_of(item):
+            raise InputError(f"{item.nodeid} cannot run once for each arm. Make it a function.")
+    return dict(sorted(specs.items(), key=lambda entry: running_order(selection, entry[1])))
+
+
+def left_out(items: Sequence[pytest.Item], selection: Selection) -> list[str]:
+    """Return a note for each selected gate or cell that will not run."""
+    reasons = []
+    for gate in dict.fromkeys(workload.gate for workload in map(_workload, items) if workload):
+        if gate in selection.profile.gates:
+            reasons += sorted(selection.left_out.get(gate, ()))
+        else:
+            reasons.append(f"the {gate} gate, since the profile has no table for it")
+    return [f"not run: {reason}" for reason in reasons]
+
+
+def rerun_command(item: pytest.Item, spec: CellSpec, selection: Selection) -> str:
+    flags = asdict(selection.flags) | {"profile": selection.profile_flag}
+    if _FIRST_ARM not in _parameters(item):
+        flags["kv"] = spec.arm.name
+    words = [f"{options.flag_name(name)}={flags[name]}" for name in options.FLAGS if flags[name]]
+    path = os.path.relpath(item.path, item.config.invocation_params.dir)
+    return one_line(shlex.join(["pytest", f"{path}::{_local_id(item)}", *words]))
+
+
+def _workload(item: pytest.Item) -> type[Workload[Any]] | None:
+    gate = item.get_closest_marker("kv_gate")
+    named = gate.kwargs.get("workload") if gate else None
+    return named if isinstance(named, type) and issubclass(named, Workload) else None
+
+
+def _parameters(item: pytest.Item) -> dict[str, Any]:
+    return item.callspec.params if hasattr(item, "callspec") else {}
+
+
+def _local_id(item: pytest.Item) -> str:
+    return item.nodeid.partition("::")[2]

@@ -1,0 +1,198 @@
+"""The side of a gate run where tests run, as on an xdist worker. Results leave on test reports."""
+
+import signal
+import threading
+from collections.abc import Generator, Mapping
+from types import FrameType
+from typing import Any, NoReturn
+
+import pytest
+
+from kvgate.core import CellResult, KvgateError, one_line, printable, redact, suggest
+from kvgate.core.text import without_home
+from kvgate.plugin import collection, options, replay
+from kvgate.plugin.outcome import attach, junit_properties
+from kvgate.plugin.progress import Progress
+from kvgate.run.handles import ArmServer, Cell, ServerPool
+from kvgate.run.measurement import Measurement, prepare_run
+from kvgate.run.selection import CellSpec, Selection
+from kvgate.servers.server import Server
+from kvgate.stats.verdict import Verdict
+from kvgate.workloads.assertions import PlainTest
+
+
+class Execution:
+    """Serves the fixtures, and makes each test's outcome and its cell's verdict agree."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self.measurements: dict[str, Measurement] = {}
+        self.notes: list[str] = []
+        self.refusal: str | None = None
+        """Why a worker's gates cannot run."""
+        self._progress = Progress(config)
+        self._arms: list[str] = []
+        self._current: Measurement | None = None
+        self._unannounced: dict[str, CellResult] = {}
+        self._open_test: PlainTest | None = None
+        """Set while a plain test's body runs, when a report can only be a subtest's."""
+
+    def prepare(
+        self, selection: Selection, specs: Mapping[pytest.Item, CellSpec], notes: list[str]
+    ) -> None:
+        reruns = {s: collection.rerun_command(item, s, selection) for item, s in specs.items()}
+        measurements = prepare_run(selection, reruns, self._progress)
+        self.notes = notes
+        self._arms = [arm.name for arm, _ in selection.pairs]
+        for item, measurement in zip(specs, measurements, strict=True):
+            self.measurements[item.nodeid] = measurement
+            self._unannounced[item.nodeid] = measurement.result.model_copy()
+
+    def take_unannounced(self) -> dict[str, CellResult]:
+        """Return the run's cells, once. A controller learns of them from the first report."""
+        cells = self._unannounced
+        self._unannounced = {}
+        return cells
+
+    def cell(self) -> Cell:
+        if isinstance(self._measurement.spec.workload, PlainTest):
+            _fail_unnamed()
+        return Cell(self._measurement)
+
+    def arm_server(self, arm: str | None) -> ArmServer:
+        return ArmServer(arm or self._measurement.spec.arm.name, self._lease)
+
+    def server_pool(self) -> ServerPool:
+        return ServerPool(self._arms, self._lease)
+
+    def stop_servers(self) -> None:
+        for device in {measurement.device for measurement in self.measurements.values()}:
+            device.stop_servers()
+
+    @property
+    def _measurement(self) -> Measurement:
+        if self.refusal is not None:
+            pytest.fail(self.refusal, pytrace=False)
+        return self._current or _fail_unnamed()
+
+    def _lease(self, name: str) -> Server:
+        """A server that cannot be had makes the cell an ERROR, even if the test catches that."""
+        __tracebackhide__ = True
+        measurement = self._measurement
+        device = measurement.device
+        arms = device.selection.arms_beside(measurement.spec.arm.name)
+        try:
+            if name not in arms:
+                raise KvgateError(
+                    f"{name!r} is no arm on this test's device. {suggest(name, arms)}"
+                )
+            running = device.pool.running.get(arms[name].key)
+            # One that has died is not replaced while the test runs, or its death would go unseen.
+            if running and running.post_mortem():
+                return running
+            return device.lease(measurement.spec, [arms[name]])[0]
+        except KvgateError as error:
+            cause = redact(str(error))
+        finally:
+            self._progress.clear()
+        measurement.result.invalidate(cause)
+        pytest.fail(printable(cause), pytrace=False)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self) -> Generator[None, Any, Any]:
+        """Treat SIGTERM like Ctrl-C, so that a cancelled job stops its servers and reports."""
+        ours = self.measurements and threading.current_thread() is threading.main_thread()
+        if not ours or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+            return (yield)
+        signal.signal(signal.SIGTERM, _interrupt)
+        try:
+            return (yield)
+        finally:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
+        self._current = self.measurements.get(item.nodeid)
+        outcome = yield
+        if self._current:  # not sooner, since a fixture's teardown may need its server
+            self._current.device.stop_servers(keep_needed=True)
+        return outcome
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
+        """A cell cannot be green by forgetting to measure or to assert."""
+        __tracebackhide__ = True
+        measurement = self._current
+        if measurement is None:
+            return (yield)
+        workload = measurement.spec.workload
+        if isinstance(workload, PlainTest):
+            if "kv_server" in options.fixtures_of(item):
+                self._lease(measurement.spec.arm.name)
+            yield from self._call_plain_test(measurement, workload)
+        else:
+            try:
+                yield
+            finally:
+                self._progress.clear()
+                replay.play(item, measurement.result)
+            if not measurement.measured:
+                measurement.result.invalidate("the gate never called kv_cell.measure().")
+        return measurement.result.assert_passed()
+
+    def _call_plain_test(self, measurement: Measurement, test: PlainTest) -> Generator[None]:
+        __tracebackhide__ = True
+        result = measurement.result
+        failure = None
+        self._open_test = test
+        try:
+            yield
+        except (Exception, pytest.fail.Exception) as error:
+            failure = error
+            test.failures.append(_summary(pytest.ExceptionInfo.from_current()))
+        finally:
+            self._open_test = None
+        if result.error == result.UNFINISHED:
+            measurement.measure()
+        # Its own traceback says more than kvgate could, unless the server was to blame.
+        if failure and result.verdict is not Verdict.ERROR and not result.is_waived:
+            raise failure
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        measurement = self.measurements.get(item.nodeid)
+        if self._open_test is not None:
+            if call.excinfo and not call.excinfo.errisinstance(pytest.skip.Exception):
+                self._open_test.failures.append(_summary(call.excinfo))
+        elif measurement is not None and report.when == "setup" and report.passed:
+            # If the worker dies in the call, this is all that the controller learns of the cell.
+            attach(report, measurement.result, [], self.notes, self.take_unannounced())
+        elif measurement is not None and (report.when == "call" or not report.passed):
+            result = measurement.result
+            is_green = result.verdict is Verdict.PASS or (result.is_waived and report.failed)
+            if call.excinfo and (is_green or result.error == result.UNFINISHED):
+                cause = _summary(call.excinfo)
+                result.invalidate(f"the test stopped in its {report.when} phase: {cause}")
+            updates = measurement.updates if report.passed else []
+            attach(report, result, updates, self.notes, self.take_unannounced())
+            item.user_properties += junit_properties(result)
+        return report
+
+    def pytest_unconfigure(self) -> None:
+        self.stop_servers()
+
+
+def _summary(failure: pytest.ExceptionInfo[BaseException]) -> str:
+    return one_line(without_home(failure.exconly(tryshort=True)), 300)
+
+
+def _fail_unnamed() -> NoReturn:
+    pytest.fail("kvgate: take its fixtures as arguments of the test.", pytrace=False)
+
+
+def _interrupt(number: int, frame: FrameType | None) -> None:
+    # While asyncio runs, its own handler cancels the requests. Raising here would land in one.
+    handler = signal.getsignal(signal.SIGINT)
+    (handler if callable(handler) else signal.default_int_handler)(signal.SIGINT, frame)

@@ -1,0 +1,114 @@
+"""Assemble a gate run: `Execution` where tests run, and `Outcome` where their reports arrive."""
+
+import contextlib
+from collections.abc import Generator
+
+import pytest
+
+from kvgate.core import InputError, printable
+from kvgate.core.files import typed_path
+from kvgate.core.text import remember_environment_secrets
+from kvgate.plugin import collection, options
+from kvgate.plugin.execution import Execution
+from kvgate.plugin.outcome import Outcome
+from kvgate.run.selection import Flags, Selection
+
+_UNNAMED = (
+    "under pytest-xdist, gates need a --kv* flag such as --kv-profile: without one the controller "
+    "cannot know to keep a device's cells on one worker."
+)
+
+
+class GateRun:
+    """Reads the flags and the profile, and turns the collected tests into cells."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        remember_environment_secrets()
+        self._config = config
+        self._is_worker = hasattr(config, "workerinput")
+        self._outcome: Outcome | None = None
+        self.execution = Execution(config)
+        config.pluginmanager.register(self.execution, "kvgate-execution")
+        # A bad profile must not stop a run that collects gates and selects none of them.
+        self._problems: dict[str, InputError] = {}
+        self._selection: Selection | InputError
+        flags = Flags(
+            **options.typed_flags(config),
+            update=options.is_updating(config),
+            resume=config.option.kvgate_resume,
+        )
+        if flags.report and not config.option.collectonly and not self._is_worker:
+            # Even a usage error must not leave an earlier run's green results behind.
+            with contextlib.suppress(InputError, OSError):
+                (typed_path(config.invocation_params.dir, flags.report) / "results.json").unlink()
+        try:
+            self._selection = Selection(flags, config.rootpath, config.invocation_params.dir)
+        except InputError as error:
+            self._selection = error
+        else:
+            options.add_gate_markers(config, self._selection.profile.gates)
+
+    def require_selection(self) -> Selection:
+        """Make this a gate run."""
+        if isinstance(self._selection, InputError):
+            raise _usage(self._selection)
+        if self._outcome is None and not self._is_worker:
+            self._outcome = Outcome(self._config, self._selection)
+            self._config.pluginmanager.register(self._outcome, "kvgate-outcome")
+        return self._selection
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self) -> None:
+        if self._outcome is not None and self._config.pluginmanager.hasplugin("dsession"):
+            from kvgate.plugin.distribution import Controller
+
+            try:
+                controller = Controller(self._config, self.require_selection())
+            except InputError as error:
+                raise _usage(error) from None
+            self._config.pluginmanager.register(controller, "kvgate-controller")
+            self._outcome.distribute(controller.note)
+
+    def parametrize(self, metafunc: pytest.Metafunc) -> None:
+        try:
+            if isinstance(self._selection, InputError):
+                raise self._selection
+            collection.parametrize(metafunc, self._selection)
+        except InputError as error:
+            self._problems[metafunc.definition.nodeid] = error
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None]:
+        for item in filter(options.fixtures_of, items):
+            collection.mark(item)
+        yield  # other plugins deselect and shuffle first
+        try:
+            if ours := list(filter(options.fixtures_of, items)):
+                self._arrange(items, ours)
+        except InputError as error:
+            if not self._is_worker:
+                raise _usage(error) from None
+            self.execution.refusal = str(_usage(error))  # only the controller may raise it
+
+    def _arrange(self, items: list[pytest.Item], ours: list[pytest.Item]) -> None:
+        """Drop the gates that have no cell, and put the rest last, in their servers' order."""
+        if self._is_worker and not options.has_kv_flag(self._config):
+            raise InputError(_UNNAMED)
+        if isinstance(self._selection, InputError):
+            raise self._selection
+        selection = self.require_selection()
+        for item in ours:
+            if problem := self._problems.get(item.nodeid.partition("[")[0]):
+                raise problem
+        specs = collection.cells_in_order(ours, selection)
+        if cellless := [item for item in ours if item not in specs]:
+            self._config.hook.pytest_deselected(items=cellless)
+        items[:] = [item for item in items if not options.fixtures_of(item)] + list(specs)
+        self.execution.prepare(selection, specs, collection.left_out(ours, selection))
+        if self._outcome is not None:
+            self._outcome.expect(self.execution.take_unannounced())
+            self._outcome.notes = self.execution.notes
+
+
+def _usage(error: InputError) -> pytest.UsageError:
+    return pytest.UsageError(f"kvgate: {printable(str(error))}")

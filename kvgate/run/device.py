@@ -1,0 +1,207 @@
+"""One device's servers, the cells that will use them, and what each arm has shown so far."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+
+from kvgate.core import Attestation, KvgateError, MeasurementError, Observation, digest
+from kvgate.profiles.schema import Arm
+from kvgate.run.dispatch import Dispatcher, EngineClock, Pair, Recording
+from kvgate.run.journal import Journal, journals_of
+from kvgate.run.planning import CellPlan, plan_cell
+from kvgate.run.selection import CellSpec, Selection
+from kvgate.servers.attestation import check_capacity
+from kvgate.servers.client import RequestError
+from kvgate.servers.launched import check_launchable
+from kvgate.servers.pool import Pool
+from kvgate.servers.server import Server
+
+
+class Device:
+    """All that a schedule has to work with. It decides nothing about who runs when."""
+
+    def __init__(
+        self, selection: Selection, gpus: str | None, progress: Callable[[str], None], cells: int
+    ) -> None:
+        """`cells` counts the gates' cells on every device."""
+        self.selection = selection
+        self.progress = progress
+        logs = selection.work_folder / "logs"
+        together = selection.profile.together
+        self.pool = Pool(selection.model, logs, progress, together=together, device=gpus)
+        self.clock = EngineClock()
+        self.waiting: list[CellSpec] = []
+        """The cells that have not begun, in running order."""
+        self._cells_in_run = cells
+        self._plans: dict[CellSpec, CellPlan] = {}
+        self._recordings: dict[tuple[str, str, str], Recording] = defaultdict(Recording)
+        self._journals = selection.work_folder / "journal" / selection.profile.name
+        self._to_forget: list[CellSpec] = []
+
+    def add(self, spec: CellSpec) -> None:
+        self.waiting.append(spec)
+        self.pool.needs |= spec.workload.needs
+        if not self.selection.flags.resume:
+            self._to_forget.append(spec)
+
+    def plan(self, spec: CellSpec) -> CellPlan:
+        if spec not in self._plans:
+            spec.workload.prepare(self.progress)
+            plan = plan_cell(self.selection, spec, self._cells_in_run)
+            if plan.own_baseline:
+                spec.workload.continue_from(plan.own_baseline.items)
+            self._plans[spec] = plan
+        return self._plans[spec]
+
+    def check(self, plan: CellPlan) -> None:
+        """Raise for everything that can be found wrong before a server starts."""
+        for arm in reversed(plan.sides):
+            if arm.url is None:
+                check_launchable(arm, self.selection.model)
+                _check_context(plan, arm, arm.max_context)
+                self.pool.check_not_refused(arm)
+        if plan.reference_baseline:
+            plan.workload.check_reference(plan.reference_baseline.items, None)
+
+    def plans_ahead(self) -> Iterator[CellPlan]:
+        """Yield those of the waiting cells that can run. The others report their own errors."""
+        for spec in self.waiting:
+            with suppress(KvgateError):
+                if not spec.request.in_process:
+                    self.check(self.plan(spec))
+                    yield self.plan(spec)
+
+    def recording(self, spec: CellSpec, arm: Arm) -> Recording:
+        return self._recordings[arm.key, spec.workload.name, spec.workload.method]
+
+    def reference_of(self, plan: CellPlan, item_id: str) -> Observation | None:
+        if plan.reference_baseline and item_id in plan.reference_baseline.by_id:
+            return plan.reference_baseline.by_id[item_id]
+        if plan.has_reference:
+            return self.recording(plan, plan.reference).observations.get(item_id)
+        return None
+
+    def unreferenced(self, plan: CellPlan, start: int, stop: int) -> list[int]:
+        """Return the items in this range that the reference has yet to answer."""
+        indices = range(start, stop) if plan.has_reference else ()
+        return [n for n in indices if self.reference_of(plan, plan.workload.item_id(n)) is None]
+
+    def attested(self, plan: CellPlan) -> tuple[Attestation | None, Attestation | None]:
+        """Return what the arm runs, and what its reference runs or ran."""
+        theirs = self.recording(plan, plan.reference).attestation if plan.has_reference else None
+        if theirs is None and plan.reference_baseline:
+            theirs = plan.reference_baseline.provenance
+        return self.recording(plan, plan.arm).attestation, theirs
+
+    def check_capacity(self, plan: CellPlan) -> None:
+        ours, theirs = self.attested(plan)
+        if ours and theirs:
+            check_capacity(plan.arm, ours, plan.reference, theirs)
+
+    def lease(self, spec: CellSpec, arms: Sequence[Arm]) -> list[Server]:
+        with self.clock.waiting():
+            servers = self.pool.lease(arms)
+        for server in servers:
+            recording = self.recording(spec, server.arm)
+            recording.attestation = server.attestation
+            recording.notes += [note for note in server.notes() if note not in recording.notes]
+            _check_context(spec, server.arm, server.attestation.max_context)
+        return servers
+
+    def stop_servers(self, *, keep_needed: bool = False) -> None:
+        needed = {arm.key for spec in self.waiting for arm in (spec.arm, spec.reference)}
+        with self.clock.waiting():
+            self.pool.keep_only(needed if keep_needed else ())
+
+    def ask(
+        self, plan: CellPlan, arms: Sequence[Arm], items: range, read: Callable[[Pair], bool]
+    ) -> None:
+        """Put items to the arm, and to any reference before it, until `read` returns True."""
+        servers = self.lease(plan, arms)
+        self.check_capacity(plan)
+        self._dispatch(plan, servers, items, partial(self.reference_of, plan), read)
+
+    def record(self, plan: CellPlan, arm: Arm, items: Sequence[int]) -> None:
+        """Put items to one arm, to be judged later. An error is kept until then."""
+        workload = plan.workload
+        recording = self.recording(plan, arm)
+        seen = recording.observations
+        missing = [n for n in items if workload.item_id(n) not in seen]
+
+        def show(_: Pair) -> bool:
+            self.progress(f"{workload.name} on {arm.key}: {len(seen)} items")
+            workload.check_reference(list(seen.values()), plan.terms.fail_alpha)
+            return False
+
+        if missing and recording.error is None:
+            try:
+                self._dispatch(plan, self.lease(plan, [arm]), missing, lambda _: None, show)
+            except MeasurementError as error:
+                recording.error = str(error)
+
+    def check_recorded(self, plan: CellPlan, arms: Sequence[Arm]) -> None:
+        for arm in arms:
+            if error := self.recording(plan, arm).error:
+                raise MeasurementError(error)
+
+    def _dispatch(
+        self,
+        plan: CellPlan,
+        servers: Sequence[Server],
+        items: Sequence[int],
+        reference_of: Callable[[str], Observation | None],
+        read: Callable[[Pair], bool],
+    ) -> None:
+        self._forget_earlier_run()
+        for server in () if plan.request.timed else servers:
+            self._open_journal(plan, server)
+        targets = [(server, self.recording(plan, server.arm)) for server in servers]
+        try:
+            asyncio.run(Dispatcher(plan, targets, reference_of, self.clock).run(items, read))
+        except RequestError as error:
+            with self.clock.waiting():
+                death = self.pool.post_mortem(error.server, hung=error.hung)
+            raise MeasurementError(f"{error}.\n{death}" if death else f"{error}.") from None
+
+    def _forget_earlier_run(self) -> None:
+        """Not until a server is up: a failed start must not cost an earlier run's work."""
+        while self._to_forget:
+            spec = self._to_forget.pop()
+            for arm in (spec.arm, spec.reference):
+                for path in journals_of(self._journals, arm.key, spec.workload.name):
+                    with suppress(OSError):
+                        path.unlink()
+
+    def _open_journal(self, plan: CellPlan, server: Server) -> None:
+        """It takes a running server to know whether the configuration is still the same."""
+        arm = server.arm
+        workload = plan.workload
+        recording = self.recording(plan, arm)
+        if recording.journal is not None:
+            return
+        method = [workload.method] if workload.method else []
+        key = digest([plan.baselines.identity(arm), server.configuration(), *method])
+        recording.journal = Journal(self._journals, arm.key, workload.name, key)
+        if not self.selection.flags.resume:
+            return
+        found = recording.journal.read()
+        recording.observations |= found
+        if found:
+            recording.notes.append(f"resumed: {len(found)} items of {arm.key} were journalled")
+        elif journals_of(self._journals, arm.key, workload.name):
+            recording.notes.append(f"not resumed: {arm.key} has another configuration now")
+        else:
+            recording.notes.append(f"not resumed: {arm.key} has no journal")
+
+
+def _check_context(spec: CellSpec, arm: Arm, limit: int | None) -> None:
+    # vLLM would cut the reply short without saying so.
+    workload = spec.workload
+    if limit is not None and workload.context_needed > limit:
+        raise MeasurementError(
+            f"the prompt is beyond the context: {workload.name} needs {workload.context_needed:,} "
+            f"tokens with its reply, and the maximum context length of {arm.key} is {limit:,}. "
+            "Raise server.max_context, or use a shorter length."
+        )

@@ -1,0 +1,137 @@
+"""Put items to one or two servers, grade the replies on the side, and keep the observations."""
+
+import asyncio
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AsyncExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+
+from kvgate.core import Attestation, Item, Observation
+from kvgate.run.journal import Journal
+from kvgate.run.selection import CellSpec
+from kvgate.run.stream import Release, in_order
+from kvgate.servers.client import Client, RequestError
+from kvgate.servers.server import Server
+
+Pair = tuple[Observation, Observation | None]
+
+
+@dataclass
+class Recording:
+    """What one arm has shown in one cell during this run."""
+
+    observations: dict[str, Observation] = field(default_factory=dict)
+    attestation: Attestation | None = None
+    notes: list[str] = field(default_factory=list)
+    error: str | None = None
+    """Why recording it ahead failed."""
+    journal: Journal | None = None
+
+
+class EngineClock:
+    """Adds up the time spent waiting for servers, counting overlapping waits once."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self._waits = 0
+        self._since = 0.0
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        self._since = self._since if self._waits else time.perf_counter()
+        self._waits += 1
+        try:
+            yield
+        finally:
+            self._waits -= 1
+            self.seconds += 0 if self._waits else time.perf_counter() - self._since
+
+
+class Dispatcher:
+    """The last target is measured. One before it is the reference, for items that have none yet."""
+
+    def __init__(
+        self,
+        spec: CellSpec,
+        targets: Sequence[tuple[Server, Recording]],
+        reference_of: Callable[[str], Observation | None],
+        clock: EngineClock,
+    ) -> None:
+        self._workload = spec.workload
+        self._request = spec.request
+        self._recordings = {Client(server): recording for server, recording in targets}
+        self._clients = list(self._recordings)
+        self._reference_of = reference_of
+        self._clock = clock
+        self._graders = asyncio.Semaphore(os.cpu_count() or 1)
+        self._grading: list[asyncio.Future[Observation]] = []
+
+    async def run(self, indices: Sequence[int], read: Callable[[Pair], bool]) -> None:
+        workload = self._workload
+        usual = min(client.arm.concurrency for client in self._clients)
+        for client in self._clients:
+            capacity = client.attestation.kv_capacity_tokens
+            if capacity and self._request.keep_cached:
+                usual = min(usual, max(1, capacity // (2 * workload.context_needed or 1)))
+        async with AsyncExitStack() as closing:
+            for client in self._clients:
+                closing.push_async_callback(client.close)
+            closing.push_async_callback(self._stop_grading)
+            for client in self._clients:
+                with self._naming("warm-up"), self._clock.waiting():
+                    await workload.warm_up(client)
+            await in_order(indices, lambda n: workload.concurrency(n) or usual, self._pair, read)
+
+    async def _pair(self, index: int, release: Release) -> Pair:
+        item = self._workload.item(index)
+        other = self._reference_of(item.id)
+        graded_other = None
+        both = other is None and len(self._clients) > 1
+        # Going second has its own luck, so in timing the sides take turns.
+        arm_first = both and self._request.timed and index % 2 == 1
+        if both and not arm_first:
+            other, graded_other = await self._ask(self._clients[0], item, None)
+        _, graded = await self._ask(self._clients[-1], item, other)
+        if arm_first:
+            _, graded_other = await self._ask(self._clients[0], item, None)
+        del item  # a prompt can be megabytes, and many may wait for a grader
+        if not self._request.timed:  # there, the verdict is read before more is asked
+            release()
+        return await graded, await graded_other if graded_other else other
+
+    async def _ask(
+        self, client: Client, item: Item, other: Observation | None
+    ) -> tuple[Observation, asyncio.Future[Observation]]:
+        """Return the observation as it came, and as it will be once graded."""
+        recording = self._recordings[client]
+        seen = recording.observations.get(item.id)
+        if seen is not None and seen.prompt == item.digest:
+            return seen, asyncio.ensure_future(asyncio.sleep(0, seen))
+        with self._naming(f"item {item.id}"), self._clock.waiting():
+            seen = await self._workload.ask(client, item, other)
+        grading = asyncio.create_task(self._keep(recording, replace(item, prompt=[]), seen))
+        self._grading.append(grading)
+        return seen, grading
+
+    @staticmethod
+    @contextmanager
+    def _naming(what: str) -> Iterator[None]:
+        try:
+            yield
+        except RequestError as error:
+            error.args = (f"{what}: {error}",)
+            raise
+
+    async def _keep(self, recording: Recording, item: Item, seen: Observation) -> Observation:
+        async with self._graders:
+            seen = await self._workload.grade(item, seen)
+        recording.observations[item.id] = seen
+        if recording.journal is not None:
+            recording.journal.append(seen)
+        return seen
+
+    async def _stop_grading(self) -> None:
+        for task in self._grading:
+            task.cancel()
+        await asyncio.gather(*self._grading, return_exceptions=True)

@@ -1,0 +1,36 @@
+"""Pair each observation with its reference and its baseline, and hand the row to the judge."""
+
+from collections.abc import Callable
+
+from kvgate.core import Row
+from kvgate.run.dispatch import Pair
+from kvgate.run.planning import CellPlan
+
+
+class Evaluation:
+    """A cell's rows so far, in the seeded order, and the judge that has read them."""
+
+    def __init__(self, plan: CellPlan, progress: Callable[[str], None]) -> None:
+        self._plan = plan
+        self._progress = progress
+        self.judge = plan.workload.judge(plan.terms)
+        self.rows: list[Row] = []
+
+    @property
+    def done(self) -> bool:
+        return len(self.rows) >= self._plan.workload.budget or self.judge.settled
+
+    def add(self, pair: Pair) -> bool:
+        """Read the next item, and return whether that has settled the cell."""
+        plan = self._plan
+        seen, other = plan.workload.pair(*pair)
+        own = plan.own_baseline.by_id.get(seen.id) if plan.own_baseline else None
+        plan.baselines.check_prompt(plan.arm, own, seen)
+        plan.baselines.check_prompt(plan.reference, other, seen)
+        self.rows.append(Row(arm=seen, reference=other, baseline=own))
+        self.judge.add(self.rows[-1])
+        self._progress(
+            f"{plan.workload.name} on {plan.arm.name}: {len(self.rows)} of "
+            f"{'at most ' * plan.terms.sequential}{plan.workload.budget} items"
+        )
+        return self.judge.settled

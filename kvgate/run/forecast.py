@@ -1,0 +1,102 @@
+"""What the cells' plans would cost, and what their budgets can prove."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kvgate.core import KvgateError
+from kvgate.run.measurement import Measurement
+from kvgate.run.planning import CellPlan
+from kvgate.stats.power import tightest_margin
+from kvgate.workloads.base import ScoreWorkload
+
+
+@dataclass
+class CellForecast:
+    """One row of `kvgate plan`."""
+
+    gate: str
+    cell: str
+    arm: str
+    reference: str
+    schedule: str | None = None
+    reference_measured: bool = False
+    items: int = 0
+    fewest_items: int | None = None
+    prompt_tokens: int = 0
+    """At the full budget, on both sides if the reference is measured."""
+    margin: float | None = None
+    swing: float | None = None
+    """The share of items on which the arm's and the reference's baselines differ."""
+    tightest_margin: float | None = None
+    error: str | None = None
+
+
+@dataclass
+class Forecast:
+    """The whole selection at its full budget."""
+
+    profile: str
+    engine: str
+    model: str
+    cells: list[CellForecast]
+    items: int
+    prompt_tokens: int
+    server_starts: dict[str, int]
+
+
+def forecast(measurements: Sequence[Measurement]) -> Forecast:
+    cells = []
+    starts = defaultdict[str, set[int]](set)
+    # Each arm answers an item once, however many cells need the answer.
+    work: dict[tuple[str, str], tuple[int, int]] = {}
+    for measurement in measurements:
+        spec = measurement.spec
+        workload = spec.workload
+        cell = CellForecast(workload.gate, workload.name, spec.arm.name, spec.reference.name)
+        cells.append(cell)
+        try:
+            plan = measurement.device.plan(spec)
+            tokens = workload.prompt_tokens()
+            _describe(cell, plan)
+        except KvgateError as error:
+            cell.error = str(error)
+            continue
+        cell.prompt_tokens = tokens * len(plan.sides)
+        for arm in plan.sides:
+            key = arm.key, workload.name
+            work[key] = max(work.get(key, (0, 0)), (workload.budget, tokens))
+            if arm.url is None:
+                starts[arm.key].add(plan.terms.starts)
+    selection = measurements[0].device.selection
+    return Forecast(
+        selection.profile.name,
+        selection.engine,
+        selection.model.label,
+        cells,
+        items=sum(items for items, _ in work.values()),
+        prompt_tokens=sum(tokens for _, tokens in work.values()),
+        server_starts={arm: sum(counts) for arm, counts in starts.items()},
+    )
+
+
+def _describe(cell: CellForecast, plan: CellPlan) -> None:
+    workload = plan.workload
+    cell.schedule = plan.schedule
+    cell.reference_measured = len(plan.sides) > 1
+    cell.items = workload.budget
+    cell.fewest_items = workload.minimum_items(plan.terms.alpha)
+    if isinstance(workload, ScoreWorkload) and cell.fewest_items != 1:
+        gaps = _differences(plan)
+        cell.margin = workload.settings.margin
+        cell.swing = sum(map(bool, gaps)) / len(gaps) if gaps else None
+        cell.tightest_margin = tightest_margin(gaps or [0.0], workload.budget, plan.terms.alpha)
+
+
+def _differences(plan: CellPlan) -> list[float]:
+    """Return the arm's baseline minus the reference's, item by item."""
+    own = plan.baselines.read(plan.arm)
+    theirs = plan.baselines.read(plan.reference)
+    if own is None or theirs is None or own.arm == theirs.arm:
+        return []
+    return [s.value - theirs.by_id[s.id].value for s in own.items if s.id in theirs.by_id]

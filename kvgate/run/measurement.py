@@ -1,0 +1,142 @@
+"""One cell, from its plan to its result."""
+
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from kvgate.core import CellResult, InputError, KvgateError, Row, redact, suggest
+from kvgate.run import notes
+from kvgate.run.baselines import Baseline
+from kvgate.run.device import Device
+from kvgate.run.evaluation import Evaluation
+from kvgate.run.planning import CellPlan, check_budget
+from kvgate.run.schedules import SCHEDULES
+from kvgate.run.selection import CellSpec, Selection
+from kvgate.stats.verdict import Verdict, worst
+from kvgate.workloads.assertions import PlainTest
+
+_EXAMPLES = 3
+_RESULT_TEXT = 4000
+
+
+class Measurement:
+    """Runs a cell's schedule once, and concludes. Until then its result is an ERROR."""
+
+    def __init__(self, spec: CellSpec, device: Device, rerun: str) -> None:
+        self.spec = spec
+        self.device = device
+        self.updates: list[tuple[Path, Baseline]] = []
+        self.result = CellResult(
+            gate=spec.workload.gate,
+            cell=spec.workload.name,
+            arm=spec.arm.name,
+            reference=spec.request.control or spec.reference.name,
+            effect=None if spec.request.control else spec.arm.effect,
+            budget=spec.workload.budget,
+            waived=device.selection.profile.waiver(spec.arm.name, spec.workload.name),
+            error=CellResult.UNFINISHED,
+            rerun=rerun,
+        )
+        self._rows: list[Row] = []
+        device.add(spec)
+
+    @property
+    def measured(self) -> bool:
+        return self.spec not in self.device.waiting
+
+    def measure(self) -> CellResult:
+        if self.measured:
+            return self.result
+        device = self.device
+        device.waiting.remove(self.spec)
+        started = time.perf_counter()
+        engine_before = device.clock.seconds
+        try:
+            self._run(device.plan(self.spec))
+        except KvgateError as error:
+            self.result.invalidate(redact(str(error)))
+        finally:
+            self._add_evidence()
+            self.result.seconds = time.perf_counter() - started
+            self.result.engine_seconds = device.clock.seconds - engine_before
+        return self.result
+
+    def _run(self, plan: CellPlan) -> None:
+        self.result.budget = plan.workload.budget
+        self.device.check(plan)
+        evaluation = Evaluation(plan, self.device.progress)
+        self._rows = evaluation.rows
+        SCHEDULES[plan.schedule].run(plan, self.device, evaluation)
+        if plan.workload.change_method(self._rows):
+            self._run(plan)
+        else:
+            self._conclude(plan, evaluation)
+
+    def _conclude(self, plan: CellPlan, evaluation: Evaluation) -> None:
+        result = self.result
+        judge = evaluation.judge
+        result.checks = judge.conclude()
+        result.error = None
+        plan.workload.describe(result, self._rows)
+        deciding = [check.verdict for check in result.checks if check.is_red or not check.slice]
+        # Recording a reference has nothing to be held against but its floor.
+        only_recorded = plan.updates and not plan.has_reference
+        result.verdict = Verdict.PASS if only_recorded and not deciding else worst(deciding)
+        result.examples = [row.arm.id for row in judge.examples(self._rows)[:_EXAMPLES]]
+        result.notes += judge.notes(self._rows)
+        result.notes += notes.on_cell(plan, self._rows, *self.device.attested(plan))
+        if plan.updates and result.verdict is not Verdict.PASS:
+            result.notes.append(
+                "the baseline is not updated: to record an arm beyond its margin, widen that "
+                f"margin in [arms.{plan.arm.name}.{plan.workload.gate}]"
+            )
+        elif plan.updates:
+            self._prepare_updates(plan)
+
+    def _prepare_updates(self, plan: CellPlan) -> None:
+        ours = [plan.workload.baseline_item(row, plan.reference.name) for row in self._rows]
+        theirs = [row.reference for row in self._rows if row.reference]
+        for arm, seen in zip(plan.updates, (ours, theirs), strict=False):
+            provenance = self.device.recording(plan, arm).attestation
+            assert provenance is not None
+            baseline = plan.baselines.make(arm, provenance, seen)
+            self.updates.append((plan.baselines.path(arm), baseline))
+
+    def _add_evidence(self) -> None:
+        """An errored cell keeps its rows and servers too."""
+        result = self.result
+        result.items = len(self._rows)
+        result.rows = [
+            Row(**{side: seen.clipped(_RESULT_TEXT) for side, seen in row if seen is not None})
+            for row in self._rows
+        ]
+        for arm in (self.spec.reference, self.spec.arm):
+            recording = self.device.recording(self.spec, arm)
+            if recording.attestation is not None:
+                result.servers[arm.key] = recording.attestation
+                result.notes += recording.notes
+            if result.error and recording.journal and recording.observations:
+                result.notes.append(
+                    f"{len(recording.observations)} items of {arm.key} are journalled: add "
+                    "--kv-resume to keep them, if the engine is unchanged"
+                )
+
+
+def prepare_run(
+    selection: Selection, reruns: Mapping[CellSpec, str], progress: Callable[[str], None]
+) -> list[Measurement]:
+    """`reruns` holds the cells in running order, each with the command that repeats it."""
+    # A plain test has no bound, so it takes no share of the chance of a false FAIL.
+    gates = max(1, sum(not isinstance(spec.workload, PlainTest) for spec in reruns))
+    devices: dict[int, Device] = {}
+    measurements = []
+    for spec, rerun in reruns.items():
+        if spec.request.name not in SCHEDULES:
+            hint = suggest(spec.request.name, SCHEDULES)
+            raise InputError(f"{spec.workload.gate} names an unknown schedule. {hint}")
+        check_budget(selection, spec)
+        slot = selection.slot(spec.arm.name)
+        if slot not in devices:
+            devices[slot] = Device(selection, selection.device(spec.arm.name), progress, gates)
+        measurements.append(Measurement(spec, devices[slot], rerun))
+    return measurements

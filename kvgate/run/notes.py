@@ -1,0 +1,72 @@
+"""What a reader must know beside a cell's verdict."""
+
+from collections.abc import Iterator, Sequence
+
+from kvgate.core import Attestation, Row
+from kvgate.run.planning import CellPlan
+
+
+def on_cell(
+    plan: CellPlan, rows: Sequence[Row], ours: Attestation | None, theirs: Attestation | None
+) -> Iterator[str]:
+    if plan.workload.caveat:
+        yield plan.workload.caveat
+    yield from _on_cut_replies(plan, rows)
+    if theirs:
+        yield from _on_sides(plan, ours, theirs)
+    if plan.terms.starts > 1:
+        yield (
+            f"each arm was started {plan.terms.starts} times in turn; bounds are on the per-start "
+            "medians"
+        )
+    elif theirs and plan.request.timed and not plan.fits_together and plan.workload.budget > 1:
+        yield (
+            "each arm was started once and timed in turn, so the verdict holds for those two "
+            "starts; set timing_starts = 4 to cover the luck of a start"
+        )
+    yield from _on_baselines(plan, ours)
+
+
+def _on_cut_replies(plan: CellPlan, rows: Sequence[Row]) -> Iterator[str]:
+    for arm, side in ((plan.arm, "arm"), (plan.reference, "reference")):
+        finishes = [seen.finish for row in rows if (seen := getattr(row, side))]
+        if cut := finishes.count("length"):
+            yield f"{cut} of {len(rows)} replies of {arm.key} were cut off at the token limit"
+
+
+def _on_sides(plan: CellPlan, ours: Attestation | None, theirs: Attestation) -> Iterator[str]:
+    if plan.arm.url and plan.arm.url == plan.reference.url:
+        yield "both sides are one server, so the effect check measures only its noise"
+    backends = [found.backend for found in (theirs, ours) if found and found.backend]
+    if len(set(backends)) == 2 and plan.terms.formats_differ:
+        yield (
+            f"{plan.arm.name} differs from {plan.reference.name} in kernel "
+            f"({' -> '.join(backends)}) as well as in format: to tell them apart, give it a "
+            "reference on its own kernel"
+        )
+
+
+def _on_baselines(plan: CellPlan, found: Attestation | None) -> Iterator[str]:
+    name = plan.arm.name
+    if plan.reference_baseline:
+        made = plan.reference_baseline.provenance
+        plugin = f" with the plugin {made.kv_plugin}" if made.kv_plugin else ""
+        yield (
+            f"{plan.reference.name} was not run: its scores are the baseline of "
+            f"{plan.reference_baseline.date} ({made.engine} {made.version or ''}{plugin}, "
+            f"{made.hardware})"
+        )
+    own = plan.own_baseline
+    if own is None:
+        if plan.request.baselines and not plan.updates:
+            yield f"{name} has no baseline, so no regression check was made"
+        return
+    if plan.request.timed and plan.arm.url:
+        yield "unverified: a URL does not show whether its hardware is that of the baseline"
+    if found and (changes := found.differences(own.provenance)):
+        yield f"{name} since its baseline of {own.date}: {'; '.join(changes)}"
+    if own.count < plan.workload.budget:
+        yield (
+            f"the baseline of {name} has only {own.count} items, which caps the regression "
+            "check: for more, run --update-baselines with the larger budget"
+        )

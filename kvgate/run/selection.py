@@ -1,0 +1,237 @@
+"""From flags and a profile to the cells that a run can select. No server is involved."""
+
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kvgate.core import InputError, Model, suggest, validate
+from kvgate.core.files import typed_path
+from kvgate.profiles import finding
+from kvgate.profiles.loading import read_profile
+from kvgate.profiles.schema import Arm, Profile, base_url
+from kvgate.servers.engines import ENGINES
+from kvgate.workloads import WORKLOADS
+from kvgate.workloads.assertions import PlainTest
+from kvgate.workloads.base import Workload
+from kvgate.workloads.scheduling import ScheduleRequest, requested_schedule
+
+_MOST_CELLS = 10_000
+
+
+def load_profile(path: Path) -> Profile:
+    return read_profile(path, {gate: each.Settings for gate, each in WORKLOADS.items()}, ENGINES)
+
+
+@dataclass(frozen=True)
+class Flags:
+    """The `--kv*` options as typed."""
+
+    kv: str | None = None
+    ref: str | None = None
+    profile: str | None = None
+    model: str | None = None
+    url: str | None = None
+    ref_url: str | None = None
+    items: str | None = None
+    lengths: str | None = None
+    baselines: str | None = None
+    report: str | None = None
+    update: bool = False
+    resume: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class CellSpec:
+    """One workload on one arm, as far as it is known with nothing read or downloaded."""
+
+    workload: Workload[Any]
+    arm: Arm
+    reference: Arm
+    """The arm's own, or the variant of it that the workload asks for."""
+    request: ScheduleRequest
+
+    @property
+    def id(self) -> str:
+        return self.arm.name + self.workload.name.removeprefix(self.workload.gate)
+
+    @property
+    def needs_tokenizer(self) -> bool:
+        return not (
+            self.request.timed or self.request.in_process or isinstance(self.workload, PlainTest)
+        )
+
+
+class Selection:
+    """A run's profile, model and arms."""
+
+    def __init__(self, flags: Flags, root: Path, folder: Path) -> None:
+        """`root` is the project's top folder, and `folder` the one that paths are typed in."""
+        self.flags = flags
+        self.root = root
+        path = finding.choose(flags.profile, root, folder)
+        self.profile = profile = load_profile(path)
+        built_in = path.parent == finding.BUILT_IN
+        self.profile_flag = path.stem if built_in else os.path.relpath(path, folder)
+        self.model = Model(flags.model) if flags.model else Model(profile.model, profile.revision)
+        self.baselines = _folder(folder, flags.baselines, "--kv-baselines") or root / "baselines"
+        self.report = _folder(folder, flags.report, "--kv-report")
+        self.names_reference = flags.ref is not None or flags.ref_url is not None
+        self._items = _numbers(flags.items, "--kv-items")
+        self._lengths = _numbers(flags.lengths, "--kv-lengths")
+        if len(self._items) > 1:
+            raise InputError("--kv-items takes one number, such as 200.")
+        for arm in profile.arms.values():
+            self._arm(arm.reference, f"{profile.where}: arms.{arm.name}.reference")
+        self.pairs = self._pairs()
+        self.left_out: dict[str, set[str]] = defaultdict(set)
+        """For each gate, why some of its cells were."""
+
+    @property
+    def work_folder(self) -> Path:
+        """Where logs and journals go."""
+        return self.report or self.root / ".kvgate"
+
+    @property
+    def engine(self) -> str:
+        return "+".join(dict.fromkeys("url" if arm.url else arm.engine for arm, _ in self.pairs))
+
+    def cells(self, workload: type[Workload[Any]]) -> list[CellSpec]:
+        """Return a gate's cells. A gate with no table in the profile has none."""
+        table = self.profile.gates.get(workload.gate)
+        where = self.profile.where
+        if table is None:
+            hint = suggest(workload.gate, self.profile.gates.keys() - WORKLOADS.keys())
+            if workload.gate not in WORKLOADS and hint.startswith("Did"):
+                raise InputError(f"{where} has no [custom.{workload.gate}] table. {hint}")
+            return []
+        validate(workload.Settings, table, where, workload.gate)
+        typed: dict[str, Any] = {"items": self._items[0]} if self._items else {}
+        if self._lengths and "lengths" in workload.Settings.model_fields:
+            typed["lengths"] = self._lengths
+        cells = []
+        for arm, reference in self.pairs:
+            settings = workload.Settings.for_arm(table, arm, workload.gate, where)
+            merged = settings.model_dump(exclude_unset=True) | typed
+            settings = validate(
+                workload.Settings, merged, "--kv-items or --kv-lengths", workload.gate
+            )
+            for each in workload.cells(settings, self.model):
+                if reason := each.cannot_run_on(arm):
+                    self.left_out[workload.gate].add(reason)
+                else:
+                    other = each.variant(arm) or reference
+                    cells.append(CellSpec(each, arm, other, requested_schedule(each)))
+            if len(cells) > _MOST_CELLS:
+                raise InputError(f"{workload.gate} has over {_MOST_CELLS:,} cells. Select fewer.")
+        return cells
+
+    def plain_test(self, name: str, arm: str) -> CellSpec:
+        """Return the cell of a test that takes a server fixture."""
+        test = PlainTest(name, self.model)
+        pair = next(pair for pair in self.pairs if pair[0].name == arm)
+        return CellSpec(test, *pair, requested_schedule(test))
+
+    def arms_beside(self, arm: str) -> dict[str, Arm]:
+        """Return the selected arms and the references that share an arm's device."""
+        pairs = [pair for pair in self.pairs if self.slot(pair[0].name) == self.slot(arm)]
+        return {other.name: other for _, other in pairs} | {own.name: own for own, _ in pairs}
+
+    def device(self, arm: str) -> str | None:
+        """Return an arm's value of CUDA_VISIBLE_DEVICES, if the profile spreads them."""
+        return self.profile.devices[self.slot(arm)] if self.profile.devices else None
+
+    def slot(self, arm: str) -> int:
+        """Return the index of an arm's device. A reference and its arms share one."""
+        references = {each.name: reference.name for each, reference in self.pairs}
+        group = list(dict.fromkeys(references.values())).index(references[arm])
+        return group % max(1, len(self.profile.devices))
+
+    def _pairs(self) -> list[tuple[Arm, Arm]]:
+        flags = self.flags
+        profile = self.profile
+        names = profile.select if flags.kv is None else _words(flags.kv)
+        if not names:
+            raise InputError(
+                f"no arm is selected. Pass --kv=ARM, or set 'select' in {profile.where}."
+            )
+        source = f"{profile.where}: select" if flags.kv is None else "--kv"
+        arms = list({(arm := self._arm(name, source)).name: arm for name in names}.values())
+        if flags.url is not None and len(arms) > 1:
+            raise InputError("--kv-url is one server, so it takes one arm. Name it with --kv.")
+        pairs = []
+        for arm in arms:
+            source = f"{profile.where}: reference" if flags.ref is None else "--kv-ref"
+            reference = self._arm(arm.reference if flags.ref is None else flags.ref, source)
+            if flags.update and reference.name != self._arm(arm.reference, source).name:
+                raise InputError(
+                    f"--update-baselines holds {arm.name} against its own reference, "
+                    f"{arm.reference}, so that losses cannot add up. Remove --kv-ref."
+                )
+            reference = _at(reference, flags.ref_url, "--kv-ref-url")
+            arm = _at(arm, flags.url, "--kv-url")
+            if arm.url and arm.url == reference.url and arm.kv != reference.kv:
+                raise InputError(
+                    f"{arm.name} and its reference {reference.name} have the same URL, and one "
+                    "server cannot run both. Give the reference's own with --kv-ref-url."
+                )
+            is_twin = reference.name == arm.name or flags.ref_url is not None
+            is_twin = is_twin and reference.name in (other.name for other in arms)
+            pairs.append((arm, reference.model_copy(update={"twin": is_twin})))
+        return pairs
+
+    def _arm(self, name: str, source: str) -> Arm:
+        profile = self.profile
+        engine = ENGINES[self.profile.server.engine]
+        known = [*profile.arms, *engine.formats]
+        if self.flags.url or self.flags.ref_url or profile.server.url:
+            known += [kv for other in ENGINES.values() for kv in other.formats]
+        if name not in known:
+            name = next((other for other in known if other.lower() == name.lower()), name)
+        if name in profile.arms:
+            return profile.arms[name]
+        if name not in known and not engine.open_formats:
+            raise InputError(f"{source}: unknown arm {name!r}. {suggest(name, known)}")
+        return _plain_arm(profile, name, source)
+
+
+def _plain_arm(profile: Profile, name: str, source: str) -> Arm:
+    try:
+        return profile.plain_arm(name)
+    except ValueError:
+        raise InputError(
+            f"{source}: {name!r} is no arm name. Use letters, digits and _ . + - only."
+        ) from None
+
+
+def _at(arm: Arm, url: str | None, flag: str) -> Arm:
+    try:
+        return arm if url is None else arm.model_copy(update={"url": base_url(url)})
+    except ValueError as error:
+        raise InputError(f"{flag} {error}.") from None
+
+
+def _words(text: str) -> list[str]:
+    return [word.strip() for word in text.split(",") if word.strip()]
+
+
+def _numbers(text: str | None, flag: str) -> Sequence[int]:
+    if text is None:
+        return []
+    words = _words(text)
+    if not words or not all(
+        word.isdecimal() and len(word) < 10 and word[0] != "0" for word in words
+    ):
+        raise InputError(f"{flag}={text}: write whole numbers above 0, without separators inside.")
+    return [int(word) for word in words]
+
+
+def _folder(base: Path, text: str | None, flag: str) -> Path | None:
+    if text is None:
+        return None
+    path = typed_path(base, text)
+    if not next(part for part in (path, *path.parents) if part.exists()).is_dir():
+        raise InputError(f"{flag}={text}: a file is in the way. Name a folder.")
+    return path

@@ -1,0 +1,186 @@
+"""The one measuring path: requests over the OpenAI protocol, checked before they count."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator, Awaitable, Iterable, Sequence
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
+
+import httpx2
+
+from kvgate.core import MeasurementError, one_line, redact
+from kvgate.servers import wire_clock
+from kvgate.servers.endpoint import json_object
+from kvgate.servers.replies import ErrorFrame, Reply, error_message, final_answer
+from kvgate.servers.server import Server
+
+# Spelled out because a server fills gaps from the model's own generation config.
+GREEDY = {
+    "temperature": 0,
+    "seed": 0,
+    "frequency_penalty": 0,
+    "presence_penalty": 0,
+    "repetition_penalty": 1,
+}
+T = TypeVar("T")
+
+
+class RequestError(MeasurementError):
+    """A request failed. If `hung`, the server may be of no further use; if `refused`, it is well
+    and lacks what was asked."""
+
+    def __init__(self, message: str, server: str, *, hung: bool, refused: bool) -> None:
+        super().__init__(message)
+        self.server = server
+        self.hung = hung
+        self.refused = refused
+
+
+class Client:
+    """Sends requests to one server. Every failure raises, and nothing is retried."""
+
+    def __init__(self, server: Server) -> None:
+        arm = server.arm
+        endpoint = server.endpoint
+        self.name = arm.key
+        self.attestation = server.attestation
+        self.known = server.known
+        self.arm = arm
+        self.chunk_records = server.chunk_records
+        self._model = endpoint.model
+        self._timeout = arm.request_timeout
+        self._extra_body = arm.extra_body
+        self._dialect = server.dialect
+        # Not the openai package: engines pin releases of it that share no way to send raw bytes.
+        self._http = httpx2.AsyncClient(
+            base_url=endpoint.url,
+            headers={
+                "Authorization": f"Bearer {endpoint.key or 'none'}",
+                "Content-Type": "application/json",
+            },
+            timeout=None,
+            # No cap: waiting for a connection would read as server latency. Idle ones expire
+            # before uvicorn's 5 s, since reusing one as it closes would fail a request.
+            limits=httpx2.Limits(max_connections=None, keepalive_expiry=2),
+            trust_env=not endpoint.is_loopback,
+            # Loading certificates is slow, and plain HTTP on loopback meets none.
+            verify=not (endpoint.is_loopback and endpoint.url.startswith("http:")),
+            event_hooks={"request": [wire_clock.watch]},
+        )
+
+    async def complete(self, prompt: Sequence[int], max_tokens: int, **body: Any) -> Reply:
+        """Continue token ids greedily, and check that the server read exactly those."""
+        fields = {"prompt": prompt, "max_tokens": max_tokens} | body
+        reply = await self._send("/v1/completions", fields, self._timeout)
+        if reply.prompt_tokens != len(prompt):
+            raise self.invalid(
+                f"was sent {len(prompt)} prompt tokens, but usage.prompt_tokens is "
+                f"{'missing' if reply.prompt_tokens is None else reply.prompt_tokens}"
+            )
+        return reply
+
+    async def chat(
+        self, messages: Sequence[Any], max_tokens: int, *, timeout: float = 0, **body: Any
+    ) -> Reply:
+        """Answer a chat greedily. `timeout` can only lengthen the arm's own."""
+        fields = {"messages": messages, "max_tokens": max_tokens} | body
+        reply = await self._send("/v1/chat/completions", fields, max(timeout, self._timeout))
+        reply.text = final_answer(reply.text)
+        return reply
+
+    async def close(self) -> None:
+        await self._http.aclose()
+
+    def invalid(self, problem: str, *, hung: bool = False, refused: bool = False) -> RequestError:
+        message = f"the server for {self.name} {problem}"
+        return RequestError(message, self.name, hung=hung, refused=refused)
+
+    async def post(self, route: str, body: dict[str, Any]) -> Any:
+        """Return the JSON from one of an engine's own routes, given from the server's root."""
+        async with self._checking(self._timeout):
+            return await self._json(route, {"model": self._model} | body)
+
+    async def _send(self, route: str, fields: dict[str, Any], timeout: float) -> Reply:
+        body = {"model": self._model, **GREEDY, **self._extra_body, **fields}
+        async with self._checking(timeout):
+            if body.get("stream"):
+                reply = await self._stream(route, body)
+            else:
+                reply = self._read(Reply(), await self._json(route, body))
+        if reply.finish not in ("stop", "length"):
+            raise self.invalid(f"did not finish its reply (finish_reason is {reply.finish!r})")
+        reply.cached_tokens = self._dialect.cached_tokens(body, reply.cached_tokens)
+        reply.text = redact(reply.text.encode(errors="replace").decode())
+        return reply
+
+    @asynccontextmanager
+    async def _checking(self, timeout: float) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(timeout):
+                yield
+        except TimeoutError:
+            raise self.invalid(
+                f"timed out after {timeout:g} s. If it is only slow, raise server.request_timeout",
+                hung=True,
+            ) from None
+        except httpx2.SSEError as error:
+            raise self._malformed(str(error)) from None
+        except httpx2.HTTPError as error:
+            cause = one_line(str(error) or type(error).__name__, 300)
+            raise self.invalid(f"lost the connection ({cause})", hung=True) from None
+        except ErrorFrame as error:
+            raise self.invalid(
+                f"sent an error after HTTP 200: {one_line(str(error), 500)}"
+            ) from None
+        except json.JSONDecodeError as error:
+            raise self._malformed(error.doc) from None
+
+    @asynccontextmanager
+    async def _response(self, route: str, body: dict[str, Any]) -> AsyncIterator[httpx2.Response]:
+        # Serialized here, since the clock starts when the first byte is written.
+        content = json.dumps(self._dialect.body(body), separators=(",", ":"), default=str)
+        headers = self._dialect.headers(body)
+        async with self._http.stream("POST", route, content=content, headers=headers) as response:
+            if response.is_success:
+                yield response
+                return
+            await response.aread()
+        status = response.status_code
+        cause = error_message(json_object(response.text) or response.text)
+        hint = ". Set KVGATE_API_KEY to its key" if status in (401, 403) else ""
+        raise self.invalid(f"answered HTTP {status}: {cause}{hint}", refused=status < 500)
+
+    async def _json(self, route: str, body: dict[str, Any]) -> Any:
+        async with self._response(route, body) as response:
+            await response.aread()
+        # Some servers frame an error as an event, though no stream was asked for.
+        text = response.text.strip().removeprefix("data:").partition("\n\ndata:")[0]
+        return json.loads(text)
+
+    async def _stream(self, route: str, body: dict[str, Any]) -> Reply:
+        reply = Reply()
+        counted = body | {"stream_options": {"include_usage": True}}
+        async with self._response(route, counted) as response:
+            async for event in httpx2.EventSource(response):
+                if event.data not in ("", "[DONE]"):
+                    self._read(reply, json.loads(event.data), wire_clock.seconds())
+        return reply
+
+    def _read(self, reply: Reply, data: object, seconds: float | None = None) -> Reply:
+        try:
+            reply.read(data, seconds)
+        except TypeError:
+            raise self._malformed(json.dumps(data)) from None
+        return reply
+
+    def _malformed(self, text: str) -> RequestError:
+        return self.invalid(f"sent a malformed reply: {one_line(text, 300)!r}")
+
+
+async def together(requests: Iterable[Awaitable[T]]) -> list[T]:
+    """Send requests at once. A failure is raised only when all have ended, so none runs on."""
+    outcomes = await asyncio.gather(*requests, return_exceptions=True)
+    for outcome in outcomes:
+        if isinstance(outcome, BaseException):
+            raise outcome
+    return outcomes  # type: ignore[return-value]

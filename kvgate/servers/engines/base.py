@@ -1,0 +1,115 @@
+import os
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from kvgate.core import MeasurementError, Model, suggest
+from kvgate.profiles.schema import Arm
+from kvgate.servers.chunks import ChunkRecords
+from kvgate.servers.dialect import Dialect
+from kvgate.servers.endpoint import Endpoint
+from kvgate.servers.installation import Installation, find_package
+from kvgate.servers.needs import Needs
+
+
+class Amendment(NamedTuple):
+    arm: Arm
+    note: str
+
+
+class Engine(ABC):
+    """What kvgate must know of an engine to launch it and to attest it."""
+
+    package: str | None = None
+    """The Python package whose source is attested, if the engine is one."""
+    open_formats = False
+    """Whether any `--kv` value is passed through, as a fork may know it."""
+    how_to_install: str
+    ready_route = "/v1/models"
+    """It answers 200 once requests can be measured."""
+    chunk_flags: tuple[str, ...] = ()
+    """In an arm's `args`, these would override its `chunk_size`."""
+    no_prefix_cache_flag: str | None = None
+    formats: Collection[str]
+    executable: Sequence[str]
+
+    @abstractmethod
+    def address(self, model: Model, port: int, served_name: str) -> list[str]:
+        """Return the arguments that say what to serve and where."""
+
+    @abstractmethod
+    def flags(self, arm: Arm) -> list[str]:
+        """Return the arguments that the arm's settings stand for, less its own `args`."""
+
+    @abstractmethod
+    def facts(self, endpoint: Endpoint, log: str) -> dict[str, Any]:
+        """Return the fields of Attestation that the server or its log give evidence for."""
+
+    def environment(self, needs: Needs) -> dict[str, str]:
+        return {}
+
+    def equip(self, arm: Arm, needs: Needs) -> Arm:
+        """Return the arm with any flags that the selected gates need."""
+        return arm
+
+    def amend(self, arm: Arm, log: str) -> Amendment | None:
+        """After a failed start: return the arm less what it was refused, if it can do without."""
+        return None
+
+    def dialect(self, endpoint: Endpoint) -> Dialect:
+        return Dialect()
+
+    def survey(self, arm: Arm, command: list[str], env: dict[str, str]) -> Installation:
+        """Look at what `command` would run."""
+        found = find_package(self.package, command, env) if self.package else Installation()
+        found.formats = self.listed_formats(found)
+        return found
+
+    def chunk_records(self, arm: Arm, log: Path) -> ChunkRecords:
+        return ChunkRecords()
+
+    def check_installed(self, arm: Arm) -> None:
+        """Raise if more than its program is missing."""
+        return
+
+    def needs_gpu(self, arm: Arm) -> bool:
+        return False
+
+    def listed_formats(self, installed: Installation) -> list[str]:
+        """Read the formats from the engine's source, if a fork could have changed them."""
+        return []
+
+    def how_to_add(self, arm: Arm) -> str:
+        """Return the fix for a format that the installed engine lacks."""
+        return f"This {arm.engine} has no KV format {arm.kv!r}. {suggest(arm.kv, self.formats)}"
+
+    def explain_death(self, arm: Arm, log: str, formats: list[str]) -> str | None:
+        """Return the fix for a start-up failure that this engine is known for."""
+        return None
+
+
+def flag_name(word: str) -> str:
+    """Return `--max-len` for `--max_len=8` too."""
+    return word.partition("=")[0].replace("_", "-")
+
+
+def options(values: Mapping[str, object]) -> list[str]:
+    """Return `--flag value` for each value that is set."""
+    return [word for flag, value in values.items() if value for word in (flag, str(value))]
+
+
+def expand(text: str, field: str) -> str:
+    """Expand `~`, `$NAME` and `${NAME}`. `$$` is a dollar sign."""
+
+    def value(match: re.Match[str]) -> str:
+        name = match[1] or match[2]
+        if name is None:
+            return "$"
+        if name not in os.environ:
+            raise MeasurementError(f"{field} uses ${name}, which is not set. Export it.")
+        return os.environ[name]
+
+    expanded = re.sub(r"\$(?:([A-Za-z_]\w*)|\{(\w+)\}|\$)", value, text)
+    return str(Path(expanded).expanduser()) if expanded.startswith("~/") else expanded

@@ -1,5 +1,0 @@
-"""All that kvgate knows of vLLM 0.19 to 0.35. Features are probed; no version is compared."""
-
-from kvgate.servers.vllm.adapter import Vllm
-
-__all__ = ["Vllm"]

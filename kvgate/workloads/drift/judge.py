@@ -1,0 +1,108 @@
+from statistics import median
+
+from kvgate.core import CheckResult, MeasurementError, Row
+from kvgate.stats.median import MedianTest
+from kvgate.stats.verdict import Verdict
+from kvgate.workloads.judges.base import BASELINE, Judge, Terms, median_figures
+
+# A median cannot see one ruined document, so one at this many budgets is red by itself.
+_OUTLIER = 10
+# Added to both sides of a ratio, since the ratio of two noises says nothing.
+_NOISE_FLOORS = 3
+_LEAST_KL = 1e-9
+# An ignored format drifts by nothing at all, or on a noisy server by about its noise.
+_NO_DRIFT = 1e-12
+_JUST_NOISE = 1.5
+
+
+def kl_key(reference: str | None) -> str:
+    return f"KL from {reference}"
+
+
+class DriftJudge(Judge):
+    """The judge for drift: the median over documents of their mean KL."""
+
+    def __init__(self, terms: Terms, max_kl: float, max_ratio: float) -> None:
+        self._terms = terms
+        self._max_kl = max_kl
+        share = terms.fail_alpha / len(terms.checks)
+        self._budget = MedianTest(max_kl, terms.alpha, share, sequential=terms.sequential)
+        self._ratio = MedianTest(max_ratio, terms.alpha, share, sequential=terms.sequential)
+        self._kls: list[float] = []
+        self._pairs: list[tuple[float, float]] = []
+        self._noise = 0.0
+
+    def add(self, row: Row) -> None:
+        assert row.reference is not None
+        self._noise = max(self._noise, row.reference.metrics.get("noise", 0.0))
+        if self._noise >= self._max_kl:
+            raise MeasurementError(
+                f"the reference drifts from itself by {self._noise:.3g} nats, which is beyond the "
+                f"budget of {self._max_kl:g}. Lower server.concurrency, or raise drift.max_kl."
+            )
+        self._kls.append(row.arm.value)
+        self._budget.add(row.arm.value)
+        stored = row.baseline.metrics.get(kl_key(self._terms.reference)) if row.baseline else None
+        if stored is not None and not self._ratio.settled:
+            slack = _NOISE_FLOORS * self._noise + _LEAST_KL
+            self._pairs.append((row.arm.value, stored))
+            self._ratio.add((row.arm.value + slack) / (stored + slack))
+
+    @property
+    def _has_outlier(self) -> bool:
+        return max(self._kls, default=0) >= _OUTLIER * self._max_kl
+
+    @property
+    def settled(self) -> bool:
+        verdicts = self._budget.settled, self._ratio.settled
+        if self._terms.sequential and (self._has_outlier or Verdict.FAIL in verdicts):
+            return True
+        ratio_is_open = self._pairs and len(self._kls) < self._terms.baseline_items
+        return verdicts[0] is not None and (verdicts[1] is not None or not ratio_is_open)
+
+    def conclude(self) -> list[CheckResult]:
+        noise = _JUST_NOISE * self._noise
+        unmoved = max(self._kls) <= _NO_DRIFT or (noise and median(self._kls) <= noise)
+        if self._terms.formats_differ and unmoved and not self._has_outlier:
+            raise MeasurementError(
+                f"the format is not in effect: on {len(self._kls)} documents it drifts from "
+                f"{self._terms.reference} no more than that does from itself ({self._noise:.3g} "
+                "nats). Check that the server stores it, and that the length reaches beyond what "
+                "it keeps exact. If it really loses so little, set lossless = true for its drift."
+            )
+        reference = self._terms.reference or ""
+        checks = [_result(self._budget, 0, name="effect", against=reference, unit="nats")]
+        if self._pairs:
+            checks.append(
+                _result(self._ratio, 1, name="regression", against=BASELINE, unit="percent")
+            )
+            checks[-1].arm_value, checks[-1].other_value = map(
+                median, zip(*self._pairs, strict=True)
+            )
+        if self._has_outlier:
+            checks.append(
+                CheckResult(
+                    name="outlier",
+                    against=reference,
+                    metric="worst document",
+                    unit="nats",
+                    verdict=Verdict.FAIL,
+                    items=1,
+                    difference=max(self._kls),
+                    margin=_OUTLIER * self._max_kl,
+                    sampled=False,
+                )
+            )
+        return checks
+
+    def notes(self, rows: list[Row]) -> list[str]:
+        stale = self._terms.baseline_items and not self._pairs
+        return [self._terms.other_reference()] if stale else []
+
+    def examples(self, rows: list[Row]) -> list[Row]:
+        return sorted(rows, key=lambda row: row.arm.value, reverse=True)
+
+
+def _result(test: MedianTest, origin: float, **fields: str) -> CheckResult:
+    figures = median_figures(test.result(), origin)
+    return CheckResult.model_validate({**fields, **figures, "margin": test.limit - origin})

@@ -1,0 +1,83 @@
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+from kvgate.core import CheckResult, MeasurementError, Row
+from kvgate.stats.verdict import Comparison
+
+BASELINE = "baseline"
+
+
+@dataclass(frozen=True)
+class Terms:
+    """Which checks a cell makes, and at what error rates."""
+
+    reference: str | None
+    """The name of the arm in the effect check, if there is one."""
+    baseline_items: int
+    """How many rows, from the first, carry a baseline for the regression check."""
+    alpha: float
+    fail_alpha: float
+    """This cell's share of the run's chance of a false FAIL."""
+    sequential: bool
+    formats_differ: bool = False
+    named_reference: bool = False
+    """A flag chose the reference, so it need not be the one in the baseline."""
+    starts: int = 1
+    """Row n was measured on start n modulo this, of each arm."""
+
+    @property
+    def same_format(self) -> bool:
+        """Whether this is one build against another, where no format's allowance applies."""
+        return self.named_reference and not self.formats_differ
+
+    def other_reference(self) -> str:
+        """Return the note on a baseline that was made beside another reference, or raise."""
+        problem = f"the baseline was made beside another reference than {self.reference}"
+        if not self.named_reference:
+            raise MeasurementError(f"{problem}. Measure it again with --update-baselines.")
+        return f"{problem}, so no regression check was made against it"
+
+    @property
+    def checks(self) -> dict[str, str]:
+        """Map each check's name to what it holds the arm against."""
+        effect = {"effect": self.reference} if self.reference else {}
+        return effect | ({"regression": BASELINE} if self.baseline_items else {})
+
+
+def median_figures(found: Comparison, origin: float) -> dict[str, Any]:
+    """Return a check's fields for a median, measured from `origin`. An infinite bound is open."""
+    return {
+        "verdict": found.verdict,
+        "items": found.items,
+        "difference": found.difference - origin,
+        "lower": found.lower - origin if math.isfinite(found.lower) else None,
+        "upper": found.upper - origin if math.isfinite(found.upper) else None,
+        "needed": found.needed,
+    }
+
+
+class Judge(ABC):
+    """Reads a cell's rows in order, and turns them into checks."""
+
+    @abstractmethod
+    def add(self, row: Row) -> None:
+        """Read the next row. Raise MeasurementError if it makes the cell invalid."""
+
+    @property
+    @abstractmethod
+    def settled(self) -> bool:
+        """Whether more rows could no longer change the verdict."""
+
+    @abstractmethod
+    def conclude(self) -> list[CheckResult]:
+        """Return the checks, or raise MeasurementError."""
+
+    def examples(self, rows: list[Row]) -> list[Row]:
+        """Return the rows that went wrong, worst first."""
+        return []
+
+    def notes(self, rows: list[Row]) -> list[str]:
+        """Return what a reader must know beside the verdict."""
+        return []

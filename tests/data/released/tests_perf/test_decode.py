@@ -1,0 +1,11 @@
+import pytest
+
+from kvgate import Cell, Decode
+
+
+@pytest.mark.perf
+@pytest.mark.decode
+@pytest.mark.kv_gate(workload=Decode)
+def test_decode(kv_cell: Cell) -> None:
+    """Time per token and throughput stay within the threshold, and KV capacity shows its gain."""
+    kv_cell.measure().assert_passed()

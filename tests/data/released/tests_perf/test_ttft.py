@@ -1,0 +1,11 @@
+import pytest
+
+from kvgate import Cell, Ttft
+
+
+@pytest.mark.perf
+@pytest.mark.ttft
+@pytest.mark.kv_gate(workload=Ttft)
+def test_ttft(kv_cell: Cell) -> None:
+    """At each length, a proved-cold first token comes no later than the threshold allows."""
+    kv_cell.measure().assert_passed()

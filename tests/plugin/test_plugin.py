@@ -1,0 +1,130 @@
+"""Usage errors, and living in someone else's pytest."""
+
+import pytest
+
+from kvgate.profiles import finding
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (
+            ["--kv-profile=cpu", "--kv=int4_kiwi"],
+            "unknown arm 'int4_kiwi'. Did you mean 'int4_kivi'",
+        ),
+        (
+            ["--kv-profile=cpu", "--kv-ref=atuo"],
+            "--kv-ref: unknown arm 'atuo'. Did you mean 'auto'",
+        ),
+        (["--kv-profile=nighty"], "Did you mean 'nightly'"),
+        (["--kv-profile=absent.toml"], "absent.toml does not exist"),
+        (["--kv=../x"], "is no arm name"),
+        (["--kv="], "no arm is selected"),
+        (["--kv-items=38"], "needs at least 39"),
+        (["--kv-items=many"], "--kv-items=many: write whole numbers"),
+        (["--kv-lengths=100"], "greater than or equal to 256"),
+        (["--kv-url=localhost:8000"], "must start with http://"),
+        (["--kv-url=http://me:hunter22@127.0.0.1"], "no credentials"),
+        (["--kv-url=http://127.0.0.1:1", "--kv=fp8,auto"], "takes one arm"),
+        (["--kv-url=http://127.0.0.1:1", "--kv-ref-url=http://127.0.0.1:1/v1"], "same URL"),
+        (["--kv-baselines=kvgate.toml"], "a file is in the way"),
+        (["--kv-baselines=~nobody9/x"], "is no usable path"),
+        (["--kv-model=" + "x" * 300], "is no usable path"),
+        (["--update-baselines", "--kv-ref=fp8"], "against its own reference"),
+    ],
+)
+def test_bad_flags_are_usage_errors(project, args, message):
+    run = project.run(*args)
+    assert run.code == pytest.ExitCode.USAGE_ERROR
+    assert message in run.text
+    assert "hunter22" not in run.text
+    assert project.starts == []
+
+
+def test_a_mistyped_profile_key_is_a_usage_error(project):
+    project.profile(needle={"margn": 0.1})
+    result = project.pytester.runpytest()
+    assert result.ret == pytest.ExitCode.USAGE_ERROR
+    assert "unknown key 'needle.margn'. Did you mean 'margin'?" in result.stderr.str()
+
+
+def test_ci_must_name_its_profile(project, monkeypatch):
+    (project.path / "kvgate.toml").unlink()
+    monkeypatch.setenv("CI", "true")
+    assert "CI is set and no profile is named" in project.run().text
+    monkeypatch.setenv("KVGATE_PROFILE", "vllm-cpu")
+    assert "profile vllm-cpu" in project.run("--collect-only").lines[0]
+
+
+@pytest.mark.parametrize(("has_gpu", "name"), [(True, "gpu"), (False, "cpu")])
+def test_the_default_profile_follows_the_machine(tmp_path, monkeypatch, has_gpu, name):
+    monkeypatch.setattr(finding, "_has_gpu_or_vllm", lambda: has_gpu)
+    assert finding.choose(None, tmp_path, tmp_path).stem == name
+
+
+def test_a_gate_run_without_a_gate_is_red(project):
+    project.pytester.makepyfile(test_unit="def test_unit(): assert 1 + 1 == 2")
+    run = project.run("test_unit.py")
+    assert (run.code, run.results["verdict"]) == (1, "error")
+    assert "no gate ran" in run.text
+
+
+@pytest.mark.parametrize(
+    ("decorator", "body"),
+    [
+        ("", "pass"),
+        ("", "kv_cell.measure()"),
+        ("", "kv_cell.measure().assert_no_worse_than_baseline()"),
+        ("@pytest.mark.skip", "kv_cell.measure().assert_passed()"),
+        ("@pytest.mark.xfail", "kv_cell.measure().assert_passed()"),
+        ("@pytest.mark.usefixtures('absent')", "kv_cell.measure().assert_passed()"),
+    ],
+)
+def test_a_gate_cannot_dodge_its_verdict(project, urls, decorator, body):
+    gate = f"{decorator}\n@pytest.mark.kv_gate(workload=Needle)\ndef test_it(kv_cell): {body}"
+    project.pytester.makepyfile(test_own=f"import pytest\nfrom kvgate import Needle\n{gate}")
+    run = project.run("test_own.py", *urls(loss=1))
+    assert run.code == 1
+    assert run.verdicts in (["error"], ["fail"])
+
+
+def test_an_unrelated_run_sees_and_imports_nothing(pytester):
+    pytester.makepyfile(
+        """
+        import sys
+
+        def test_light():
+            ours = sorted(name for name in sys.modules if name.startswith("kvgate"))
+            assert ours == ["kvgate", "kvgate.plugin", "kvgate.plugin.options"]
+        """
+    )
+    result = pytester.runpytest_subprocess("--no-header")
+    result.assert_outcomes(passed=1)
+    assert "kvgate" not in result.stdout.str()
+
+
+def test_deselected_gates_need_no_profile(project, monkeypatch):
+    (project.path / "kvgate.toml").write_text("broken")
+    project.pytester.makepyfile(test_unit="def test_unit(): assert 1 + 1 == 2")
+    result = project.pytester.runpytest("-k", "test_unit", "--no-header")
+    assert result.ret == 0
+    assert "kvgate:" not in result.stdout.str()
+
+
+@pytest.mark.parametrize("folder", [".", "deep/er"])
+def test_a_conftest_keeps_its_own_update_baselines(pytester, folder):
+    (place := pytester.path / folder).mkdir(parents=True, exist_ok=True)
+    (place / "conftest.py").write_text(
+        "def pytest_addoption(parser): parser.addoption('--update-baselines', action='store_true')"
+    )
+    (place / "test_theirs.py").write_text(
+        "def test_it(pytestconfig): assert not pytestconfig.option.update_snapshots"
+    )
+    pytester.runpytest().assert_outcomes(passed=1)
+    pytester.runpytest(folder, "--update-baselines").assert_outcomes(passed=1)
+
+
+def test_a_usage_error_leaves_no_earlier_green_results(project, urls):
+    assert project.run(*urls()).code == 0
+    project.pytester.runpytest("--kv-report=report", "--kv-items=x")
+    assert not (project.path / "report" / "results.json").exists()

@@ -1,0 +1,105 @@
+import random
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from project import scripted, wait_for
+
+from kvgate.core.observations import Observation
+from kvgate.run.journal import Journal
+
+
+def asked(project):
+    return Counter((event["kv"], event["prompt"]) for event in project.events("request"))
+
+
+def journals(project):
+    return list(project.path.glob("report/journal/**/*.jsonl"))
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_killed_run_resumes_to_the_results_of_an_unbroken_one(project, seed):
+    arms = {"auto": scripted(delay=0.02), "fp8": scripted(delay=0.02, loss=0.03)}
+    project.profile(full_budget=True, together=bool(seed), arms=arms)
+    unbroken = project.run().cell
+    (project.path / "events.jsonl").unlink()
+    moment = random.Random(seed).randrange(20, 100)
+    with project.spawn() as process:
+        assert wait_for(lambda: len(project.events("request")) > moment)
+        process.kill()
+    torn = journals(project)[0]
+    torn.write_bytes(torn.read_bytes()[:-20])
+    finished = sum(path.read_bytes().count(b"\n") - 1 for path in journals(project))
+    assert 0 < finished < 120
+
+    resumed = project.run("--kv-resume").cell
+    assert (resumed["rows"], resumed["checks"]) == (unbroken["rows"], unbroken["checks"])
+    assert sum(asked(project).values()) == 120 - finished
+    assert project.run("--kv-resume").cell["rows"] == unbroken["rows"]
+    assert not asked(project)
+
+
+def test_resuming_retries_the_error_and_nothing_is_reused_unasked(project, serve):
+    project.profile(server={"concurrency": 1})
+    arm = serve("fp8", fault="http500", at=11)
+    flags = f"--kv-url={arm.url}", f"--kv-ref-url={serve().url}"
+    project.run(*flags).assert_error("HTTP 500")
+    run = project.run("--kv-resume", *flags)
+    assert (run.verdicts, len(arm.requests)) == (["pass"], 40)
+    assert "resumed: 10 items of fp8" in run.text
+    arm.script["loss"] = 1
+    assert project.run(*flags).verdicts == project.run("--kv-resume", *flags).verdicts == ["fail"]
+
+
+@pytest.mark.parametrize(
+    "change", [{"args": ["--new"]}, {"extra_body": {"top_k": 1}}, {"env": {"KERNEL": "2"}}]
+)
+def test_another_configuration_is_never_reused(project, change):
+    project.run()
+    project.profile(arms={"fp8": change})
+    run = project.run("--kv-resume")
+    assert {kv for kv, _ in asked(project)} == {"fp8"}
+    assert len(asked(project)) >= 39
+    assert "not resumed: fp8 has another configuration now" in run.text
+
+
+def test_an_inherited_kernel_switch_is_another_configuration(project, monkeypatch):
+    project.run()
+    monkeypatch.setenv("VLLM_USE_NEW_KERNEL", "1")
+    assert "not resumed: fp8 has another configuration now" in project.run("--kv-resume").text
+
+
+def test_an_error_loses_no_finished_work(project, serve):
+    project.profile(server={"concurrency": 16})
+    arm = serve("fp8", fault="http500", at=20, delay=0.05)
+    flags = f"--kv-url={arm.url}", f"--kv-ref-url={serve().url}"
+    text = project.run(*flags).text
+    assert f"{len(arm.requests) - 1} items of fp8 are journalled: add --kv-resume" in text
+    kept = journals(project)
+    project.run(flags[0], "--kv-ref-url=" + serve(shows_kv="fp8").url).assert_error()
+    assert journals(project) == kept
+
+
+def test_another_engine_build_is_never_reused(project, serve):
+    arm = serve("fp8")
+    flags = f"--kv-url={arm.url}", f"--kv-ref-url={serve().url}"
+    project.run(*flags)
+    arm.script |= {"version": "0.0.2", "loss": 1}
+    assert project.run("--kv-resume", *flags).verdicts == ["fail"]
+
+
+@given(st.lists(st.text(max_size=8), min_size=1, max_size=5), st.data())
+def test_a_journal_cut_anywhere_keeps_its_whole_lines(tmp_path, replies, data):
+    journal = Journal(tmp_path, "arm", "cell", "key")
+    journal.path.unlink(missing_ok=True)
+    seen = [Observation(id=str(n), value=1 / 3, prompt="", reply=r) for n, r in enumerate(replies)]
+    for observation in seen:
+        journal.append(observation)
+    whole = journal.path.read_bytes()
+    journal.path.write_bytes(kept := whole[: data.draw(st.integers(0, len(whole)))])
+    found = list(journal.read().values())
+    assert found == seen[: max(0, kept.count(b"\n") - 1)]
+    for observation in seen[len(found) :]:
+        journal.append(observation)
+    assert journal.path.read_bytes() == whole

@@ -1,0 +1,154 @@
+"""What differs from vLLM 0.19 to 0.35, with log lines in the shapes that their sources print."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+from project import SCRIPTED, scripted
+
+from kvgate.cli import main
+from kvgate.profiles.finding import BUILT_IN
+from kvgate.run.selection import load_profile
+from kvgate.servers.engines import ENGINES
+
+PLUGIN = {"labels": {"cache_dtype_plugin": "vllm-kivi 0.1.0"}}
+
+
+def facts(log, asked="fp8"):
+    metrics = f'vllm:cache_config_info{{cache_dtype="{asked}"}} 1.0'
+    endpoint = SimpleNamespace(get=lambda route: (200, metrics), get_json=lambda route: {})
+    found = ENGINES["vllm"].facts(endpoint, log)
+    return found["backend"], found["kv_dtype"]
+
+
+@pytest.mark.parametrize(
+    ("script", "dropped"),
+    [
+        ({"unknown_flags": ["--enable-scale-out", "--enable-trace-replay"]}, 2),
+        ({"unknown_flags": ["--enable-scale-out"]}, 1),
+        ({"unknown_flags": ["--enable-scale-out"], "runner": "V1"}, 2),
+        ({"runner": "V1"}, 1),
+        ({}, 0),
+    ],
+)
+def test_nightlys_flags_start_on_every_version(project, script, dropped):
+    args = load_profile(BUILT_IN / "nightly.toml").server.args
+    project.profile(server={"args": args}, arms={"fp8": scripted(**script)})
+    run = project.run()
+    assert run.verdicts == ["pass"]
+    kept = [word for word in run.cell["servers"]["fp8"]["flags"] if word in args]
+    assert len(kept) == len(args) - dropped
+    assert ("which this vLLM refuses" in run.text) == bool(dropped)
+
+
+def test_any_other_unknown_flag_is_an_error(project):
+    arm = scripted(unknown_flags=["--my-kernel"]) | {"args": ["--my-kernel"]}
+    project.profile(arms={"fp8": arm})
+    project.run().assert_error("unrecognized arguments: --my-kernel")
+
+
+def test_a_checkpoint_that_overrides_an_explicit_reference_is_an_error(project):
+    arms = {"bfloat16": scripted(log="(EngineCore pid=7) kvgate: an attention layer stores fp8")}
+    project.profile(reference="bfloat16", arms=arms)
+    project.run().assert_error("bfloat16 asks for bfloat16, but its server runs fp8")
+
+
+def test_only_attention_over_the_cache_is_attested_from_the_table():
+    log = """Backends selected for Big (big):
+  layer     | count | backend                              | modules
+  attention |    48 | GDN_ATTN                             | model.layers.[0-2, 4-6].linear_attn
+  attention |    27 | FLASH_ATTN                           | visual.blocks.[0-26].attn.attn
+  attention |    16 | DEEPSEEK_V32_INDEXER [kv_cache=fp8]  | model.layers.[3, 7].indexer.k_cache
+  attention |    16 | TRITON_ATTN                          | model.layers.[3, 7].self_attn.attn
+  moe       |    64 | TritonExperts                        | model.layers.[0-63].mlp.experts
+Backends selected for Draft (draft):
+  attention |     1 | FLASHINFER [kv_cache=fp8]            | model.layers.0.self_attn.attn
+"""
+    assert facts(log) == ("TRITON_ATTN", "auto")
+    shared = "attention | 43 | FLASH_ATTN | visual.blocks.[0-26].attn, model.layers.[3, 7].attn"
+    assert facts(shared) == ("FLASH_ATTN", "auto")
+
+
+def test_moe_and_vision_kernels_are_not_the_backend_before_the_table():
+    log = """Using backend AttentionBackendEnum.FLASH_ATTN for vit attention
+Using TRITON backend for Unquantized MoE
+Using MARLIN backend for MXFP8 GEMM
+Using FLASHINFER attention backend out of potential backends: ['FLASHINFER', 'TRITON_ATTN'].
+"""
+    assert facts(log) == ("FLASHINFER", "fp8")
+
+
+@pytest.fixture
+def installed(project):
+    """A vLLM with two formats and the plugin beside it. Return an arm that imports them."""
+    site = project.path / "site"
+    files = {
+        "vllm/__init__.py": "",
+        "vllm/_version.py": "__version__ = version = '0.26.0'",
+        "vllm/config/cache.py": 'CacheDType = Literal["auto", "fp8"]',
+        "vllm_kivi/__init__.py": "",
+        "vllm_kivi-0.1.0.dist-info/METADATA": "Name: vllm-kivi\nVersion: 0.1.0\n",
+        "vllm_kivi-0.1.0.dist-info/entry_points.txt": "[kvgate.kv_formats]\nint4_kivi = vllm_kivi",
+    }
+    for name, text in files.items():
+        (site / name).parent.mkdir(parents=True, exist_ok=True)
+        (site / name).write_text(text)
+
+    def arm(**script):
+        env = {"PYTHONPATH": str(site), "SCRIPT": json.dumps({"imports": True} | script)}
+        return {"env": env, "executable": SCRIPTED}
+
+    return arm
+
+
+def test_every_report_says_where_a_format_came_from(project, installed, capsys):
+    project.profile(arms={"auto": installed(), "int4_kivi": installed(**PLUGIN)})
+    run = project.run("--kv=int4_kivi")
+    assert (run.verdicts, project.starts) == (["pass"], ["auto", "int4_kivi"])
+    assert run.cell["servers"]["int4_kivi"]["kv_plugin"] == "vllm-kivi 0.1.0"
+    assert "KV dtype auto (built in)" in run.text
+    assert main(["report", "report", "--markdown", "report.md", "--html", "report.html"]) == 0
+    for text in (run.text, *(path.read_text() for path in project.path.glob("report.*"))):
+        assert "KV dtype int4_kivi (from the plugin vllm-kivi 0.1.0)" in text
+
+
+def test_the_plugin_never_stands_in_for_a_declared_source(project, installed, serve):
+    source = {"source": "./site"}
+    project.profile(arms={"int4_kivi": installed(**PLUGIN) | source})
+    project.run("--kv=int4_kivi").assert_error("served by the plugin vllm-kivi 0.1.0")
+    url = f"--kv-url={serve('int4_kivi', **PLUGIN).url}"
+    project.run("--kv=int4_kivi", url).assert_error("served by the plugin")
+    assert main(["doctor", "--kv=int4_kivi"]) == 2
+
+
+def test_an_edit_to_the_plugin_ends_a_resume(project, installed):
+    project.profile(arms={"int4_kivi": installed(**PLUGIN)})
+    project.run("--kv=int4_kivi")
+    assert "items of int4_kivi were journalled" in project.run("--kv=int4_kivi", "--kv-resume").text
+    (project.path / "site/vllm_kivi/__init__.py").write_text("# edited")
+    assert (
+        "int4_kivi has another configuration" in project.run("--kv=int4_kivi", "--kv-resume").text
+    )
+
+
+def test_doctor_names_the_version_the_formats_and_each_gates_method(
+    project, installed, capsys, monkeypatch
+):
+    monkeypatch.setattr("kvgate.core.hardware.gpu_name", lambda devices: "A GPU")
+    project.profile(
+        server=installed() | {"chunk_size": 64},
+        drift={"lengths": [64]},
+        chunk={"lengths": [128], "size": 64, "threshold": 0.05},
+    )
+    assert (main(["doctor", "--kv=int4_kivi"]), project.starts) == (0, [])
+    text = capsys.readouterr().out
+    for words in (
+        "vllm 0.26.0",
+        "its formats: auto, fp8",
+        "the plugin vllm-kivi 0.1.0 adds, if it knows this version: int4_kivi",
+        "will use forced decoding by a logits processor",
+        "will use kvgate's step timer",
+    ):
+        assert words in text
+    assert main(["doctor", "--kv=int2_kivi"]) == 2
+    assert "pip install ./fixtures/vllm-kivi" in capsys.readouterr().out

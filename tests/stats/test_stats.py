@@ -1,0 +1,95 @@
+import asyncio
+import math
+
+import numpy as np
+import pytest
+import verdict_rule
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kvgate.run.stream import in_order
+from kvgate.stats import Verdict, compare_paired
+from kvgate.stats.paired import PairedTest, minimum_items
+
+differences = st.lists(st.sampled_from([-1.0, 0.0, 0.0, 1.0]) | st.floats(-1, 1), max_size=150)
+margins = st.floats(0.02, 0.6)
+
+
+def decide(values, margin, sequential=True):
+    test = PairedTest(margin, 0.05, 0.01, sequential=sequential)
+    test.extend(np.array(values))
+    return test.result()
+
+
+@pytest.mark.parametrize("loss", verdict_rule.LOSSES)
+def test_a_loss_of_the_margin_seldom_passes(loss):
+    assert verdict_rule.false_pass_rate(loss, runs=1000, items=1000) <= 0.05
+
+
+@pytest.mark.parametrize(("share", "most"), [(0, 85), (0.05, 175), (0.10, 300)])
+def test_a_harmless_change_passes_quickly(share, most):
+    assert np.median(verdict_rule.items_to_pass(share, runs=300)) <= most
+
+
+def test_the_gpu_budget_makes_a_flaky_red_rare():
+    assert verdict_rule.red_rate(runs=500) <= 0.02
+
+
+@given(margins)
+def test_the_minimum_is_exact_and_no_less_than_any_valid_rules(margin):
+    least = minimum_items(margin, 0.05)
+    assert least >= math.log(0.05) / math.log(1 - margin)
+    assert compare_paired([1] * 500, [1] * 500, margin=margin).items == least
+    short = compare_paired([1] * (least - 1), [1] * (least - 1), margin=margin)
+    assert (short.verdict, short.needed) == ("inconclusive", least)
+
+
+@given(differences, margins, st.booleans())
+def test_the_bound_tells_the_verdict(values, margin, sequential):
+    result = decide(values, margin, sequential)
+    assert result.lower - 1e-6 <= result.difference <= result.upper + 1e-6
+    assert (result.verdict is Verdict.PASS) == (result.lower > -margin)
+    assert (result.verdict is Verdict.FAIL) == (result.upper < -margin)
+
+
+@given(differences, margins, st.randoms())
+def test_no_order_changes_a_full_budget_result(values, margin, rng):
+    shuffled = rng.sample(values, len(values))
+    assert decide(shuffled, margin, False) == decide(values, margin, False)
+
+
+@given(differences, margins)
+def test_reading_one_by_one_equals_reading_at_once(values, margin):
+    test = PairedTest(margin, 0.05, 0.01)
+    for value in values:
+        test.add(value)
+    assert test.result() == decide(values, margin)
+
+
+def test_late_losses_count_on_the_full_budget():
+    assert decide([0.0] * 230 + [-1.0] * 70, 0.05, sequential=False).verdict is Verdict.FAIL
+
+
+@pytest.mark.parametrize(
+    ("reference", "candidate", "margin"),
+    [([1], [1, 1], 0.1), ([1], [2], 0.1), ([math.nan], [1], 0.1), (["a"], [1], 0.1), ([1], [1], 5)],
+)
+def test_bad_scores_are_refused(reference, candidate, margin):
+    with pytest.raises(ValueError, match=r"reference|candidate|margin"):
+        compare_paired(reference, candidate, margin=margin)
+
+
+@given(st.lists(st.integers(0, 9), max_size=30), st.integers(1, 8))
+def test_results_are_read_in_order_however_they_finish(delays, concurrency):
+    seen, active = [], set()
+
+    async def work(index, release):
+        active.add(index)
+        assert len(active) <= concurrency
+        for _ in range(delays[index]):
+            await asyncio.sleep(0)
+        active.remove(index)
+        return index
+
+    asyncio.run(in_order(range(len(delays)), lambda _: concurrency, work, seen.append))
+    assert seen == list(range(len(delays)))

@@ -1,0 +1,138 @@
+"""The scripted server's routes, and what it notes of each request."""
+
+import json
+import os
+import sys
+import time
+import zlib
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+from scripted_engine import ScriptedEngine
+from scripted_logprobs import logprobs_reply
+from scripted_replies import frames, whole_reply
+
+CAPACITY = {"auto": 40_000, "bfloat16": 40_000, "fp8": 80_000, "int4_kivi": 140_000}
+
+
+class Scripted(ThreadingHTTPServer, ScriptedEngine):
+    daemon_threads = True
+    request_queue_size = 256
+
+    def __init__(self, script, port=0, name="model", model=None, kv="auto", events=None):
+        super().__init__(("127.0.0.1", port), Handler)
+        ScriptedEngine.__init__(self, script)
+        self.name, self.model, self.kv, self.events = name, model, kv, events
+        self.url, self.requests = f"http://127.0.0.1:{self.server_port}", []
+        self.connections = set()
+
+    def routes(self):
+        script = self.script
+        kv = script.get("shows_kv", self.kv)
+        capacity = script.get("capacity", CAPACITY.get(kv, 100_000))
+        block = script.get("block", 16)
+        card = {"id": self.name, "root": self.model, "max_model_len": script.get("context")}
+        config = {
+            "cache_dtype": kv,
+            "block_size": block,
+            "enable_prefix_caching": script.get("caching", True),
+            "kv_cache_size_tokens": capacity,
+            "mamba_block_size": None,
+        }
+        labels = ",".join(f'{k}="{v}"' for k, v in (config | script.get("labels", {})).items())
+        return {
+            "/health": "",
+            "/props": {"build_info": script.get("llamacpp") and "b1"},
+            "/version": {"version": script.get("version", "0.0.1")},
+            "/v1/models": {"data": [card | script.get("card", {})]},
+            "/metrics": "".join(
+                f'vllm:cache_config_info{{{labels},engine="{rank}"}} 1.0\n'
+                for rank in range(script.get("ranks", 1))
+            ),
+        }
+
+    def note(self, event, **fields):
+        if self.events:
+            with Path(self.events).open("a") as file:
+                line = {"event": event, "kv": self.kv, "pid": os.getpid(), **fields}
+                file.write(json.dumps(line) + "\n")
+
+    def handle_error(self, request, client_address):
+        """A client that has its verdict hangs up, at any point of a request."""
+        if not isinstance(sys.exception(), ConnectionError | json.JSONDecodeError):
+            super().handle_error(request, client_address)
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *args):
+        pass
+
+    def send(self, body, status=200):
+        data = (body if isinstance(body, str) else json.dumps(body)).encode()
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(data)))
+        self.send_header("Content-Type", "application/json")
+        self.end_headers()
+        self.wfile.write(data)
+
+    def refuses_key(self):
+        key, given = self.server.script.get("key"), self.headers.get("Authorization")
+        if refused := key and given != f"Bearer {key}":
+            self.send({"error": f"Unauthorized: {given}"}, 401)
+        return refused
+
+    def do_GET(self):
+        routes = self.server.routes()
+        if self.path not in routes or self.path in self.server.script.get("hides", []):
+            self.send({"error": "Not Found"}, 404)
+        elif not self.refuses_key():
+            self.send(routes[self.path])
+
+    def do_POST(self):
+        server = self.server
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if self.refuses_key():
+            return None
+        with server.lock:
+            server.connections.add(self.headers["Connection"])
+            server.requests.append(None if server.script.get("forgets") else body)
+            number = len(server.requests)
+            rank = self.headers.get("X-data-parallel-rank", number % server.script.get("ranks", 1))
+            server.active += 1
+            server.most_active = max(server.most_active, server.active)
+        server.note(
+            "request",
+            active=server.active,
+            length=len(body.get("prompt", "")),
+            prompt=zlib.crc32(repr(body.get("prompt")).encode()),
+        )
+        time.sleep(server.script.get("delay", 0))
+        with server.lock:
+            server.active -= 1
+        if server.script.get("ignores_salt"):
+            body = body | {"cache_salt": None}
+        if body.get("cache_prompt") is False:
+            server.forget(body["prompt"])
+        # Each data-parallel rank has a cache of its own.
+        body = body | {"cache_salt": (body.get("cache_salt"), int(rank))}
+        if "sampling_params" in body or "logprobs" in body:
+            return self.send(*logprobs_reply(server, body))
+        if "messages" not in body:
+            server.log_chunks(len(body["prompt"]))
+        fault = server.script.get("fault") if number == server.script.get("at") else None
+        if body.get("stream"):
+            return self.stream(frames(server, body, fault))
+        return self.send(*whole_reply(server, body, fault))
+
+    def stream(self, frames):
+        self.send_response(200)
+        self.send_header("Content-Type", "text/event-stream")
+        self.send_header("Connection", "close")
+        self.end_headers()
+        self.wfile.write(b": keep-alive\n\n")
+        for frame in frames:
+            self.wfile.write(f"data: {json.dumps(frame)}\n\n".encode())
+        self.wfile.write(b"data: [DONE]\n\n")
