@@ -5,6 +5,7 @@ import math
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 from xml.etree import ElementTree
 
 import matplotlib.style
@@ -63,12 +64,13 @@ class Chart:
         lines = [_plot(axes, series) for series in self.series]
         # One wide bound must not flatten every line, so it may stretch the axis only so far.
         low, high = axes.get_ylim()
-        reach = 2 * low - high, 2 * high - low
+        low, high = low - 2 * (high - low), high + 2 * (high - low)
         for line, series in zip(lines, self.series, strict=True):
-            for point in series.points:
-                if point.bound and _is_drawable(point):
-                    lower, upper = _clipped(point.bound, *reach)
-                    axes.vlines(point.x, lower, upper, line.get_color())
+            for point in filter(_is_drawable, series.points):
+                for end in _clipped(point.bound or (), low, high):
+                    cap = {low: "v", high: "^"}.get(end, "_")
+                    style: Any = {"color": line.get_color(), "marker": cap, "markevery": [1]}
+                    axes.plot([point.x] * 2, [point.y, end], linewidth=1, **style)
         if self.x_ticks:
             ticks = sorted(self.x_ticks)[:: -math.ceil(len(self.x_ticks) / 5)]
             axes.set_xticks(ticks, [self.x_ticks[tick] for tick in ticks])
