@@ -9,9 +9,7 @@ from kvgate.core.results import CellResult
 from kvgate.profiles.gates import GateSettings
 from kvgate.profiles.schema import Arm
 from kvgate.run.handles import ArmServer, Cell, ServerPool
-from kvgate.servers.client import Client, together
-from kvgate.servers.needs import Needs
-from kvgate.servers.replies import Reply
+from kvgate.servers import Client, Needs, Reply, together
 from kvgate.workloads.base import AtEachLength, ScoreSettings, ScoreWorkload, Workload
 from kvgate.workloads.drift.workload import Drift
 from kvgate.workloads.identities import Identities

@@ -132,8 +132,7 @@ def _both(reference: ScoreFile, candidate: ScoreFile) -> str:
 
 def _check_comparable(reference: ScoreFile, candidate: ScoreFile) -> None:
     for kind in ("metric", "filter", "gate"):
-        one = reference.chosen.get(kind)
-        other = candidate.chosen.get(kind)
+        one, other = reference.chosen.get(kind), candidate.chosen.get(kind)
         if differ(one, other) and "score" not in (one, other):
             raise InputError(
                 f"{_both(reference, candidate)} differ in their {kind}: {quoted(one)} against "

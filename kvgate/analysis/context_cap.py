@@ -55,8 +55,7 @@ def figures(
     study: CapStudy, prompt_tokens: int, reference_s: Sequence[float], candidate_s: Sequence[float]
 ) -> list[Figure]:
     """Return every figure of the study for one prompt length."""
-    before = median(reference_s)
-    after = median(candidate_s)
+    before, after = median(reference_s), median(candidate_s)
     delta = after - before
     return [
         Figure(name="reference median TTFT", value=before, unit="s"),

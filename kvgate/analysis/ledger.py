@@ -109,8 +109,7 @@ class Audit:
 
     def figures(self) -> list[Figure]:
         """Only the real time is a measurement: the rest comes from a simulation."""
-        parts = self.simulated.components_ms
-        shift = self.required_shift
+        parts, shift = self.simulated.components_ms, self.required_shift
         shown = [name for name in dict.fromkeys([ATTENTION, self.component]) if name in parts]
         estimates = [
             ("simulated chunk", self.simulated.total_ms, "ms"),
@@ -147,8 +146,7 @@ def read_ledger(path: Path, *, chunk: int = 8192, samples: int = 9) -> Simulated
     batches: Counter[tuple[str, int]] = Counter()
     other_sizes: Counter[int] = Counter()
     found: dict[tuple[str, str], _Stages] = {}
-    last = 0
-    settled = False
+    last, settled = 0, False
     for line, row in read_jsonl(path):
         batch = validate(_Batch, row, place(path, line))
         if batch.cluster_type.upper().startswith("DECODE"):
@@ -157,8 +155,7 @@ def read_ledger(path: Path, *, chunk: int = 8192, samples: int = 9) -> Simulated
             raise InputError(
                 f"{place(path, line)}: request_ids and request_num_tokens differ in length."
             )
-        replica = str(batch.replica_id)
-        stage = batch.stage_id
+        replica, stage = str(batch.replica_id), batch.stage_id
         keys = [(replica, stage, str(request)) for request in batch.request_ids]
         if len(keys) == 1 and keys[0] not in begun:
             if batch.request_num_tokens == [chunk]:
@@ -169,8 +166,7 @@ def read_ledger(path: Path, *, chunk: int = 8192, samples: int = 9) -> Simulated
         begun.update(keys)
         batches[replica, stage] += 1
         if stage > last:
-            last = stage
-            settled = False
+            last, settled = stage, False
         settled = settled or batches[replica, last] >= _BATCHES_TO_SETTLE
         if settled and len(found) >= samples and len(_whole(found, last)) >= samples:
             break

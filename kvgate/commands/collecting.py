@@ -71,7 +71,9 @@ def _own_gates() -> list[str]:
     for folder, children, names in os.walk(os.curdir):
         children[:] = sorted(name for name in children if _is_searched(Path(folder, name)))
         tests = sorted(Path(folder, name) for name in names if _TEST_FILE.fullmatch(name))
-        found += [str(path) for path in tests if _takes_fixture(path)]
+        # A conftest's own fixture may take one, for any test below it.
+        indirect = any(_takes_fixture(up / "conftest.py") for up in Path(folder, "x").parents)
+        found += [str(path) for path in tests if indirect or _takes_fixture(path)]
     return found
 
 

@@ -49,8 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     # Workflows run on another machine, which must not pass on the embedded engine.
     default = "gpu" if args.workflows else finding.for_machine()
-    root = typed_path(Path(), args.folder)
-    name = (args.profile or default).lower()
+    root, name = typed_path(Path(), args.folder), (args.profile or default).lower()
     if name not in finding.built_in_names():
         raise InputError(f"unknown profile {name!r}. {suggest(name, finding.built_in_names())}")
     if not root.is_dir():
@@ -65,8 +64,7 @@ def run(args: argparse.Namespace) -> int:
     for path, text in contents.items():
         print(_create(root, path, text))
     profile = load_profile(root / "kvgate.toml")
-    engine = profile.server.engine
-    arms = ",".join(profile.select)
+    engine, arms = profile.server.engine, ",".join(profile.select)
     print(one_line(f"kvgate.toml gates {profile.model} on the {engine} engine."))
     command = "pytest tests_quality -m needle" + f" --kv={arms}" * bool(arms)
     change = "" if root.resolve() == Path.cwd() else f"cd {shlex.quote(str(root))} && "

@@ -17,7 +17,8 @@ MIB = 1 << 20
 
 def decode(data: bytes) -> str:
     """PowerShell redirects write UTF-16 with a BOM, and what Excel calls CSV is Windows-1252."""
-    return UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
+    encodings = ["utf-8", "windows-1252", "latin-1"]  # the last takes any byte, so none is guessed
+    return UnicodeDammit(data, user_encodings=encodings).unicode_markup or ""
 
 
 def read_text(path: Path, limit: int, *, allow_marks: bool = False) -> str:

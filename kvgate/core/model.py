@@ -1,18 +1,15 @@
 """The model under test, as the client side knows it: its name and its tokenizer."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from tokenizers import Tokenizer
 
 from kvgate.core.errors import MeasurementError
 from kvgate.core.files import typed_path
-
-if TYPE_CHECKING:
-    from tokenizers import Tokenizer
 
 # Text is encoded after this, so that a tokenizer adds nothing it reserves for a text's start.
 _ANCHOR = "x = 1"
@@ -102,7 +99,6 @@ class Model:
         """Prefer `tokenizers` alone: importing transformers takes seconds."""
         from huggingface_hub import hf_hub_download
         from huggingface_hub.errors import RemoteEntryNotFoundError
-        from tokenizers import Tokenizer
 
         tokenizer: Tokenizer
         try:

@@ -13,6 +13,7 @@ import pytest
 from kvgate.plugin import options
 
 if TYPE_CHECKING:
+    from kvgate.plugin.execution import Execution
     from kvgate.plugin.gate_run import GateRun
     from kvgate.run.handles import ArmServer, Cell, ServerPool
 
@@ -36,29 +37,35 @@ def pytest_configure(config: pytest.Config) -> None:
         _run(config).require_selection()
 
 
+@pytest.hookimpl(tryfirst=True)  # so that the arm comes first in each test's id
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if options.fixtures_of(metafunc.definition):
         _run(metafunc.config).parametrize(metafunc)
 
 
 @pytest.fixture(scope="session")
-def kv_servers(pytestconfig: pytest.Config) -> Iterator[ServerPool]:
-    """The pool of servers that the gates use. Each starts when it is first needed."""
+def _kvgate(pytestconfig: pytest.Config) -> Iterator[Execution]:
     execution = _run(pytestconfig).execution
-    yield execution.server_pool()
+    yield execution
     execution.stop_servers()
 
 
 @pytest.fixture(scope="session")
-def kv_server(request: pytest.FixtureRequest, kv_servers: ServerPool) -> ArmServer:
+def kv_servers(_kvgate: Execution) -> ServerPool:
+    """The pool of servers that the gates use. Each starts when it is first needed."""
+    return _kvgate.server_pool()
+
+
+@pytest.fixture(scope="session")
+def kv_server(request: pytest.FixtureRequest, _kvgate: Execution) -> ArmServer:
     """The launched and attested server of each arm that --kv selects."""
-    return _run(request.config).execution.arm_server(getattr(request, "param", None))
+    return _kvgate.arm_server(getattr(request, "param", None))
 
 
 @pytest.fixture
-def kv_cell(request: pytest.FixtureRequest, kv_servers: ServerPool) -> Cell:
+def kv_cell(_kvgate: Execution) -> Cell:
     """One cell of the workload that the test's `kv_gate` mark names, on one selected arm."""
-    return _run(request.config).execution.cell()
+    return _kvgate.cell()
 
 
 def _run(config: pytest.Config) -> GateRun:

@@ -1,11 +1,10 @@
 """From the tests that take kvgate's fixtures to their cells."""
 
 import os
-import re
 import shlex
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import pytest
@@ -47,7 +46,7 @@ def mark(item: pytest.Item) -> None:
     if workload and workload.gate not in options.MARKERS:
         options.add_gate_markers(item.config, [workload.gate])
         item.add_marker(workload.gate)
-    spec = _parameters(item).get("kv_cell")
+    spec = parameters(item).get("kv_cell")
     if spec and spec.request.timed:
         replay.prepare(item, spec.workload.name)
 
@@ -59,13 +58,13 @@ def cells_in_order(
     specs = {}
     namesakes = Counter(_local_id(item) for item in items)
     for item in items:
-        parameters = _parameters(item)
-        if "kv_cell" in parameters:
-            specs[item] = parameters["kv_cell"]
-        elif arm := parameters.get("kv_server") or parameters.get(_FIRST_ARM):
+        chosen = parameters(item)
+        if "kv_cell" in chosen:
+            specs[item] = replace(chosen["kv_cell"])  # a test's own parameters repeat a cell
+        elif arm := chosen.get("kv_server") or chosen.get(_FIRST_ARM):
             name = _local_id(item) if namesakes[_local_id(item)] == 1 else item.nodeid
-            name = re.sub(rf"(?<=[\[-]){re.escape(arm)}(-|(?=\]))", "", name, count=1)
-            specs[item] = selection.plain_test(name.removesuffix("[]"), arm)
+            name = name.replace(f"[{arm}]", "", 1).replace(f"[{arm}-", "[", 1)
+            specs[item] = selection.plain_test(name, arm)
         elif "kv_cell" not in options.fixtures_of(item):
             raise InputError(f"{item.nodeid} cannot run once for each arm. Make it a function.")
     return dict(sorted(specs.items(), key=lambda entry: running_order(selection, entry[1])))
@@ -84,7 +83,7 @@ def left_out(items: Sequence[pytest.Item], selection: Selection) -> list[str]:
 
 def rerun_command(item: pytest.Item, spec: CellSpec, selection: Selection) -> str:
     flags = asdict(selection.flags) | {"profile": selection.profile_flag}
-    if _FIRST_ARM not in _parameters(item):
+    if _FIRST_ARM not in parameters(item):
         flags["kv"] = spec.arm.name
     words = [f"{options.flag_name(name)}={flags[name]}" for name in options.FLAGS if flags[name]]
     path = os.path.relpath(item.path, item.config.invocation_params.dir)
@@ -97,7 +96,7 @@ def _workload(item: pytest.Item) -> type[Workload[Any]] | None:
     return named if isinstance(named, type) and issubclass(named, Workload) else None
 
 
-def _parameters(item: pytest.Item) -> dict[str, Any]:
+def parameters(item: pytest.Item) -> dict[str, Any]:
     return item.callspec.params if hasattr(item, "callspec") else {}
 
 

@@ -20,10 +20,10 @@ class ByDevice(LoadScopeScheduling):  # type: ignore[misc]
         self._slots = {name: selection.slot(name) for name in arms}
 
     def _split_scope(self, nodeid: str) -> str:
-        parameters = f"-{nodeid.partition('[')[2].removesuffix(']')}-"
-        found = [(parameters.find(f"-{arm}-"), slot) for arm, slot in self._slots.items()]
-        if named := [each for each in found if each[0] >= 0]:
-            return f"kvgate device {min(named, key=lambda each: each[0])[1]}"
+        parameters = f"{nodeid.partition('[')[2].removesuffix(']')}-"
+        for arm, slot in self._slots.items():
+            if parameters.startswith(f"{arm}-"):
+                return f"kvgate device {slot}"
         return str(super()._split_scope(nodeid))
 
 

@@ -2,7 +2,8 @@
 
 import signal
 import threading
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
+from functools import partial
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -16,7 +17,7 @@ from kvgate.plugin.progress import Progress
 from kvgate.run.handles import ArmServer, Cell, ServerPool
 from kvgate.run.measurement import Measurement, prepare_run
 from kvgate.run.selection import CellSpec, Selection
-from kvgate.servers.server import Server
+from kvgate.servers import Server
 from kvgate.stats.verdict import Verdict
 from kvgate.workloads.assertions import PlainTest
 
@@ -31,6 +32,7 @@ class Execution:
         """Why a worker's gates cannot run."""
         self._progress = Progress(config)
         self._arms: list[str] = []
+        self._finish_fixtures: Callable[[], None] = lambda: None
         self._current: Measurement | None = None
         self._unannounced: dict[str, CellResult] = {}
         self._open_test: PlainTest | None = None
@@ -78,6 +80,7 @@ class Execution:
         """A server that cannot be had makes the cell an ERROR, even if the test catches that."""
         __tracebackhide__ = True
         measurement = self._measurement
+        result = measurement.result
         device = measurement.device
         arms = device.selection.arms_beside(measurement.spec.arm.name)
         try:
@@ -85,16 +88,20 @@ class Execution:
                 raise KvgateError(
                     f"{name!r} is no arm on this test's device. {suggest(name, arms)}"
                 )
-            running = device.pool.running.get(arms[name].key)
-            # One that has died is not replaced while the test runs, or its death would go unseen.
-            if running and running.post_mortem():
-                return running
-            return device.lease(measurement.spec, [arms[name]])[0]
+            server = device.pool.running.get(arms[name].key)
+            # One that has died must not be replaced or stopped unseen.
+            if server is None or server.post_mortem():
+                device.check_alive()
+            (server,) = device.lease(measurement.spec, [arms[name]])
+            result.servers[server.arm.key] = server.attestation
+            if name in self._arms and not device.selection.profile.waiver(name, result.cell):
+                result.waived = None  # another arm's waiver does not cover this one
+            return server
         except KvgateError as error:
             cause = redact(str(error))
         finally:
             self._progress.clear()
-        measurement.result.invalidate(cause)
+        result.invalidate(cause)
         pytest.fail(printable(cause), pytrace=False)
 
     @pytest.hookimpl(wrapper=True)
@@ -109,13 +116,27 @@ class Execution:
         finally:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
+    def pytest_runtest_logstart(self, nodeid: str) -> None:
+        self._current = self.measurements.get(nodeid)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any], request: Any) -> None:
+        if fixturedef.argname == "kv_server" and self._current:
+            self._finish_fixtures = partial(fixturedef.finish, request)
+
     @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
-        self._current = self.measurements.get(item.nodeid)
-        outcome = yield
-        if self._current:  # not sooner, since a fixture's teardown may need its server
-            self._current.device.stop_servers(keep_needed=True)
-        return outcome
+    def pytest_runtest_teardown(
+        self, item: pytest.Item, nextitem: pytest.Item | None
+    ) -> Generator[None]:
+        """Fixtures built on an arm's server end before it stops, however wide their scope."""
+        try:
+            yield
+            arm = collection.parameters(item).get("kv_server")
+            if not (arm and nextitem and collection.parameters(nextitem).get("kv_server") == arm):
+                self._finish_fixtures()
+        finally:
+            if self._current:
+                self._current.device.stop_servers(keep_needed=True)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
@@ -164,8 +185,11 @@ class Execution:
         report = yield
         measurement = self.measurements.get(item.nodeid)
         if self._open_test is not None:
-            if call.excinfo and not call.excinfo.errisinstance(pytest.skip.Exception):
+            if call.excinfo:
                 self._open_test.failures.append(_summary(call.excinfo))
+            if call.excinfo and self._measurement.result.waived:
+                report.outcome = "skipped"
+                report.wasxfail = "waived"
         elif measurement is not None and report.when == "setup" and report.passed:
             # If the worker dies in the call, this is all that the controller learns of the cell.
             attach(report, measurement.result, [], self.notes, self.take_unannounced())

@@ -85,17 +85,16 @@ class GateRun:
         try:
             if ours := list(filter(options.fixtures_of, items)):
                 self._arrange(items, ours)
-        except InputError as error:
+        except (InputError, pytest.UsageError) as error:
+            usage = _usage(error) if isinstance(error, InputError) else error
             if not self._is_worker:
-                raise _usage(error) from None
-            self.execution.refusal = str(_usage(error))  # only the controller may raise it
+                raise usage from None
+            self.execution.refusal = str(usage)  # only the controller may raise it
 
     def _arrange(self, items: list[pytest.Item], ours: list[pytest.Item]) -> None:
         """Drop the gates that have no cell, and put the rest last, in their servers' order."""
         if self._is_worker and not options.has_kv_flag(self._config):
             raise InputError(_UNNAMED)
-        if isinstance(self._selection, InputError):
-            raise self._selection
         selection = self.require_selection()
         for item in ours:
             if problem := self._problems.get(item.nodeid.partition("[")[0]):

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import tomllib
 from collections.abc import Iterable
 from typing import Any
 
@@ -71,6 +72,10 @@ def add_short_update_option(parser: pytest.Parser, args: list[str]) -> None:
 def add_markers(config: pytest.Config) -> None:
     for marker, text in MARKERS.items():
         config.addinivalue_line("markers", f"{marker}: {text}")
+    # A user's gate may be marked by hand, which comes before any profile is loaded.
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        profile = (config.rootpath / "kvgate.toml").read_text(encoding="utf-8-sig")
+        add_gate_markers(config, tomllib.loads(profile)["custom"])
 
 
 def add_gate_markers(config: pytest.Config, gates: Iterable[str]) -> None:
@@ -80,8 +85,9 @@ def add_gate_markers(config: pytest.Config, gates: Iterable[str]) -> None:
 
 
 def fixtures_of(item: pytest.Item) -> set[str]:
-    """Return those of kvgate's fixtures that a test takes. Any of them makes it a cell."""
-    return FIXTURES.intersection(getattr(item, "fixturenames", ()))
+    """Return those of kvgate's fixtures that a test takes. A project may have namesakes of them."""
+    names = getattr(item, "fixturenames", ())
+    return FIXTURES.intersection(names) if "_kvgate" in names else set()
 
 
 def typed_flags(config: pytest.Config) -> dict[str, Any]:

@@ -148,6 +148,7 @@ class Profile(ProfileSettings):
 
     def waiver(self, arm: str, cell: str) -> str | None:
         for waiver in self.waive:
-            if fnmatchcase(arm, waiver.arm) and fnmatchcase(cell, waiver.cell):
+            is_named = cell == waiver.cell or fnmatchcase(cell, waiver.cell)  # it may hold a [
+            if is_named and fnmatchcase(arm, waiver.arm):
                 return waiver.reason
         return None

@@ -1,5 +1,6 @@
 """The replies that changed, chosen and cut for reading side by side."""
 
+import os
 from dataclasses import dataclass
 from itertools import zip_longest
 
@@ -61,8 +62,7 @@ def _differ(before: Observation, after: Observation) -> bool:
 def _change(cell: CellResult, row: Row, name: str, other: Observation, width: int) -> Change:
     # Redacted before it is cut, or half of a secret would show.
     texts = redact(other.reply), redact(row.arm.reply)
-    differing = (n for n, (a, b) in enumerate(zip(*texts, strict=False)) if a != b)
-    parting = next(differing, min(map(len, texts)))
+    parting = len(os.path.commonprefix(texts))  # noqa: RUF071 - by character is what is meant
     start = parting - width // 3 if parting > 2 * width // 3 else 0
     same = "..." * bool(start) + one_line(texts[0][start:parting])
     before, after = (

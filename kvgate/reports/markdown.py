@@ -14,11 +14,8 @@ from kvgate.reports.changed import ShownReply, changed_replies
 
 LIMIT = 65_000
 """In bytes, which are never fewer than the characters of GitHub's limit of 65,536."""
-_NAME = 200
-_PROSE = 2000
-_REPLIES = 10
-_REPLY_WIDTH = 120
-_TREND_RUNS = 7
+_NAME, _PROSE = 200, 2000
+_REPLIES, _REPLY_WIDTH, _TREND_RUNS = 10, 120, 7
 _CUT = "\n\n**Cut to fit: {} of {} entries.** `kvgate report --html` has them all."
 _TEXT_COLUMNS = 4
 
@@ -31,8 +28,7 @@ class _Section:
     foot: str = ""
 
     def text(self, room: int | None = None) -> str:
-        opening = f"\n\n### {self.title}\n{self.head}"
-        foot = self.foot and f"\n\n{self.foot}"
+        opening, foot = f"\n\n### {self.title}\n{self.head}", self.foot and f"\n\n{self.foot}"
         lines = [f"\n{entry}" for entry in self.entries]
         whole = opening + "".join(lines) + foot
         if room is None or _size(whole) <= room:

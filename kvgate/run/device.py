@@ -12,11 +12,10 @@ from kvgate.run.dispatch import Dispatcher, EngineClock, Pair, Recording
 from kvgate.run.journal import Journal, journals_of
 from kvgate.run.planning import CellPlan, plan_cell
 from kvgate.run.selection import CellSpec, Selection
+from kvgate.servers import RequestError, Server
 from kvgate.servers.attestation import check_capacity
-from kvgate.servers.client import RequestError
 from kvgate.servers.launched import check_launchable
 from kvgate.servers.pool import Pool
-from kvgate.servers.server import Server
 
 
 class Device:
@@ -99,6 +98,11 @@ class Device:
         ours, theirs = self.attested(plan)
         if ours and theirs:
             check_capacity(plan.arm, ours, plan.reference, theirs)
+
+    def check_alive(self) -> None:
+        for key in list(self.pool.running):
+            if death := self.pool.post_mortem(key, hung=False):
+                raise MeasurementError(death)
 
     def lease(self, spec: CellSpec, arms: Sequence[Arm]) -> list[Server]:
         with self.clock.waiting():

@@ -11,8 +11,7 @@ from kvgate.core import Attestation, Item, Observation
 from kvgate.run.journal import Journal
 from kvgate.run.selection import CellSpec
 from kvgate.run.stream import Release, in_order
-from kvgate.servers.client import Client, RequestError
-from kvgate.servers.server import Server
+from kvgate.servers import Client, RequestError, Server
 
 Pair = tuple[Observation, Observation | None]
 

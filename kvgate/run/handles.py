@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from kvgate.core import Attestation, CellResult
 from kvgate.run.measurement import Measurement
-from kvgate.servers.server import Server
+from kvgate.servers import Server
 
 if TYPE_CHECKING:
     from openai import OpenAI

@@ -121,9 +121,13 @@ class Selection:
             for each in workload.cells(settings, self.model):
                 if reason := each.cannot_run_on(arm):
                     self.left_out[workload.gate].add(reason)
-                else:
-                    other = each.variant(arm) or reference
-                    cells.append(CellSpec(each, arm, other, requested_schedule(each)))
+                    continue
+                variant = each.variant(arm)
+                if variant and variant.key == arm.key:
+                    raise InputError(
+                        f"{each.name}: give the arm that variant() returns a `variant`."
+                    )
+                cells.append(CellSpec(each, arm, variant or reference, requested_schedule(each)))
             if len(cells) > _MOST_CELLS:
                 raise InputError(f"{workload.gate} has over {_MOST_CELLS:,} cells. Select fewer.")
         return cells

@@ -9,7 +9,7 @@ from typing import Any
 
 from kvgate.core import Attestation
 from kvgate.run.selection import Flags, Selection
-from kvgate.servers.client import Client, RequestError
+from kvgate.servers import Client, RequestError
 from kvgate.servers.launched import LaunchedServer
 from kvgate.workloads.needle import Needle
 

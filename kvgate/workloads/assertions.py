@@ -3,15 +3,34 @@
 from collections.abc import Sequence
 from typing import TypeVar
 
-from kvgate.core import CellResult, Count, Item, Model, Observation, Row
+from kvgate.core import CellResult, CheckResult, Count, Item, Model, Observation, Row
 from kvgate.profiles.gates import GateSettings
 from kvgate.profiles.schema import Arm
-from kvgate.servers.client import Client
-from kvgate.servers.installation import Installation
+from kvgate.servers import Client, Installation
 from kvgate.workloads.base import Workload
-from kvgate.workloads.judges.base import Judge, Terms
-from kvgate.workloads.judges.counts import AssertionJudge
+from kvgate.workloads.judges.base import Judge, Terms, counted
 from kvgate.workloads.scheduling import ScheduleRequest
+
+
+class AssertionJudge(Judge):
+    """Reads one observation, whose value is the number of broken assertions."""
+
+    def __init__(self, check: str) -> None:
+        self._check = check
+        self._broken: list[int] = []
+
+    def add(self, row: Row) -> None:
+        self._broken.append(int(row.arm.value))
+
+    @property
+    def settled(self) -> bool:
+        return bool(self._broken)
+
+    def conclude(self) -> list[CheckResult]:
+        return [counted(self._check, "broken assertions", self._broken[0], 0, 1)]
+
+    def examples(self, rows: list[Row]) -> list[Row]:
+        return [row for row in rows if row.arm.value]
 
 
 class AssertionSettings(GateSettings):

@@ -12,9 +12,7 @@ from pydantic import Field
 from kvgate.core import CellResult, Fraction, Item, Model, Observation, Row, digest
 from kvgate.profiles.gates import GateSettings
 from kvgate.profiles.schema import Arm
-from kvgate.servers.client import Client
-from kvgate.servers.installation import Installation
-from kvgate.servers.needs import Needs
+from kvgate.servers import Client, Installation, Needs
 from kvgate.stats.paired import minimum_items
 from kvgate.workloads.judges.base import Judge, Terms
 from kvgate.workloads.judges.scores import ScoreJudge, check_floor
@@ -58,7 +56,7 @@ class Workload(Scheduled, ABC, Generic[S]):
 
     def uses(self, installed: Installation) -> str:
         """Say how it would measure on this engine, for `kvgate doctor`."""
-        return "greedy completions of token ids"
+        return "greedy completions"
 
     def prepare(self, progress: Callable[[str], None]) -> None:
         """Fetch and index any data, once, before an item is built or a server started."""
@@ -136,8 +134,12 @@ class Workload(Scheduled, ABC, Generic[S]):
     def prompt_tokens(self) -> int:
         """Estimate the prompt tokens of the whole budget, on one server."""
         items = [self.item(index) for index in range(min(16, self.budget))]
-        sizes = [item.facts.get("tokens", len(item.prompt)) for item in items]
+        sizes = [item.facts.get("tokens") or self._prompt_size(item.prompt) for item in items]
         return int(sum(sizes) * self.budget / len(sizes))
+
+    def _prompt_size(self, prompt: list[Any]) -> int:
+        is_chat = any(isinstance(part, dict) for part in prompt[:1])
+        return len(self.model.encode(str(prompt)) if is_chat else prompt)
 
     def item_id(self, index: int) -> str:
         return f"{self.name}/{index}"

@@ -40,11 +40,9 @@ def build_haystack(
     waiting = [(depth, model.encode_more(f"\n\n{line}")) for depth, line in lines]
     waiting.sort(key=lambda pair: pair[0])
     closing = model.encode_more(f"\n\n{ending}")
-    comment = model.encode_more("\n#")
-    word = model.encode_more(" x")[-1:]
+    comment, word = model.encode_more("\n#"), model.encode_more(" x")[-1:]
     fixed = len(tokens) + sum(len(line) for _, line in waiting) + len(comment) + len(closing)
-    room = length - fixed
-    used = 0
+    room, used = length - fixed, 0
     if room < 0:
         raise MeasurementError(
             f"a prompt of {length} tokens cannot hold its {fixed} tokens of needles and question. "

@@ -9,9 +9,8 @@ from kvgate.embedded.formats import is_import_path
 from kvgate.embedded.identities import STEPS, Study, open_study
 from kvgate.profiles.schema import Arm
 from kvgate.servers.engines.base import expand
-from kvgate.workloads.assertions import Assertions, AssertionSettings
+from kvgate.workloads.assertions import AssertionJudge, Assertions, AssertionSettings
 from kvgate.workloads.judges.base import Judge, Terms
-from kvgate.workloads.judges.counts import AssertionJudge
 from kvgate.workloads.scheduling import ScheduleRequest
 
 _PATHS: dict[str, str] = {}

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from kvgate.core import Item, Observation, Tokens
-from kvgate.servers.client import Client
+from kvgate.servers import Client
 from kvgate.workloads.base import AtEachLength, ScoreSettings, ScoreWorkload
 from kvgate.workloads.haystack import build_haystack
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, field_validator
 
 from kvgate.core import Item, Model, Observation, Tokens, suggest
-from kvgate.servers.client import Client
+from kvgate.servers import Client
 from kvgate.workloads.base import ScoreSettings, ScoreWorkload
 from kvgate.workloads.haystack import build_haystack
 from kvgate.workloads.needle import LENGTH_SPREAD, constant_name, constant_value, numbers_in, recall
@@ -36,23 +36,20 @@ def _assignments(names: Sequence[str], values: Sequence[str]) -> list[str]:
 
 def multikey(rng: random.Random, count: int) -> Puzzle:
     """One constant among others whose names differ from it in the last letter only."""
-    stem = constant_name(rng)
-    values = _distinct(constant_value, rng, count)
+    stem, values = constant_name(rng), _distinct(constant_value, rng, count)
     names = [f"{stem}_{letter}" for letter in rng.sample(string.ascii_uppercase, count)]
     asked = rng.randrange(count)
     return Puzzle(_assignments(names, values), recall(names[asked]), [values[asked]])
 
 
 def multivalue(rng: random.Random, count: int) -> Puzzle:
-    name = constant_name(rng)
-    values = _distinct(constant_value, rng, count)
+    name, values = constant_name(rng), _distinct(constant_value, rng, count)
     question = f"# Recall all {count} integers added to this list above.\n# {name} = ["
     return Puzzle([f"{name} += [{value}]" for value in values], question, values)
 
 
 def multiquery(rng: random.Random, count: int) -> Puzzle:
-    names = _distinct(constant_name, rng, count)
-    values = _distinct(constant_value, rng, count)
+    names, values = _distinct(constant_name, rng, count), _distinct(constant_value, rng, count)
     asked = rng.sample(range(count), count)
     listing = ", ".join(names[n] for n in asked)
     question = f"# Recall these constants.\n# Write only their integers.\n# {listing} ="
@@ -61,8 +58,7 @@ def multiquery(rng: random.Random, count: int) -> Puzzle:
 
 def variables(rng: random.Random, count: int) -> Puzzle:
     """Two chains of `count` assignments, interleaved; the end of one is asked for."""
-    names = _distinct(constant_name, rng, 2 * count)
-    values = _distinct(constant_value, rng, 2)
+    names, values = _distinct(constant_name, rng, 2 * count), _distinct(constant_value, rng, 2)
     chains = [
         _assignments(chain, [value, *chain[:-1]])
         for chain, value in zip((names[:count], names[count:]), values, strict=True)
@@ -73,8 +69,7 @@ def variables(rng: random.Random, count: int) -> Puzzle:
 
 
 def sweep(rng: random.Random, count: int) -> Puzzle:
-    name = constant_name(rng)
-    value = constant_value(rng)
+    name, value = constant_name(rng), constant_value(rng)
     return Puzzle([f"{name} = {value}"], recall(name), [value])
 
 
@@ -114,14 +109,12 @@ class Retrieval(ScoreWorkload[RetrievalSettings]):
 
     def __init__(self, settings: RetrievalSettings, model: Model, task: str, length: int) -> None:
         super().__init__(settings, model, f"{task}-{length}")
-        self.task = task
-        self.length = length
+        self.task, self.length = task, length
         self._depths = sorted(set(settings.depths)) if task == "sweep" else []
 
     @classmethod
     def cells(cls, settings: RetrievalSettings, model: Model) -> Iterable[Self]:
-        tasks = dict.fromkeys(settings.tasks)
-        lengths = dict.fromkeys(settings.lengths)
+        tasks, lengths = dict.fromkeys(settings.tasks), dict.fromkeys(settings.lengths)
         return [cls(settings, model, task, length) for task in tasks for length in lengths]
 
     @property

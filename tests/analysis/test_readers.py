@@ -53,6 +53,7 @@ def test_a_torn_or_foreign_line_spoils_no_other(save):
     row = '{{"id": "é{}", "score": 1}}\n'.format
     data = row(1).encode() + row(2).encode("cp1252") + row(3).encode()[:9]
     assert values(save(data)) == {"é1": 1, "é2": 1}
+    assert values(save((row(1) + row(2)).encode("utf-16")[:-9])) == {"é1": 1}
 
 
 @given(st.integers(1, 24))

@@ -1,7 +1,10 @@
 """Usage errors, and living in someone else's pytest."""
 
+import json
+
 import pytest
 
+from kvgate.cli import main
 from kvgate.profiles import finding
 
 
@@ -128,3 +131,30 @@ def test_a_usage_error_leaves_no_earlier_green_results(project, urls):
     assert project.run(*urls()).code == 0
     project.pytester.runpytest("--kv-report=report", "--kv-items=x")
     assert not (project.path / "report" / "results.json").exists()
+
+
+def test_a_users_chat_gate_is_planned_in_tokens_and_may_be_marked_by_hand(project, capsys):
+    project.profile(needle=False, custom={"echo": {"margin": 0.5, "items": 10}})
+    project.pytester.makepyfile(
+        test_own="""
+        import pytest
+        from kvgate import Item, ScoreWorkload
+
+        class Echo(ScoreWorkload):
+            gate = "echo"
+
+            def item(self, index):
+                chat = [{"role": "user", "content": "word " * 200 + f"ANSWER {index}"}]
+                return Item(self.item_id(index), chat, str(index))
+
+            async def ask(self, client, item, reference):
+                return item.observed(float((await client.chat(item.prompt, 4)).text == item.answer))
+
+        @pytest.mark.echo
+        @pytest.mark.kv_gate(workload=Echo)
+        def test_echo(kv_cell): kv_cell.measure().assert_passed()
+        """
+    )
+    assert main(["plan", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["prompt_tokens"] == pytest.approx(20_000, rel=0.1)
+    project.pytester.runpytest("--strict-markers", "-m", "echo").assert_outcomes(passed=1)

@@ -59,6 +59,7 @@ def test_a_url_gets_its_key_which_reaches_no_output(project, urls, monkeypatch):
         ("def test_it(kv_server): pytest.xfail('known')", "fail"),
         ("def test_it(kv_server): pytest.fail('no')", "fail"),
         ("def test_it(kv_server, subtests):\n with subtests.test(): assert 0", "fail"),
+        ("def test_it(kv_server, subtests):\n with subtests.test(): pytest.skip()", "fail"),
         ("def test_it(kv_server): pytest.skip()", "error"),
         ("@pytest.mark.skip\ndef test_it(kv_server): pass", "error"),
         ("def test_it(kv_server, request): request.addfinalizer(lambda: 1 / 0)", "error"),
@@ -87,11 +88,63 @@ def test_a_server_that_is_wrong_or_dies_is_an_error_and_no_failure(project, scri
     project.run("test_own.py", "--tb=line").assert_error(cause)
 
 
-def test_a_waiver_keeps_the_verdict_and_the_run_green(project, urls):
-    project.profile(waive=[{"arm": "fp8", "cell": "test_asks", "reason": "known"}])
-    project.pytester.makepyfile(test_own=ASKS)
-    run = project.run("test_own.py", *urls(loss=1))
-    assert (run.code, run.verdicts) == (0, ["fail"])
+@pytest.mark.parametrize(
+    ("source", "cell", "code"),
+    [
+        ("def test_it(kv_server): assert 0", "test_it", 0),
+        ("def test_it(kv_server, subtests):\n with subtests.test(): assert 0", "test_it", 0),
+        (
+            "@pytest.mark.parametrize('n', [1])\ndef test_it(kv_server, n): assert 0",
+            "test_it[1]",
+            0,
+        ),
+        ("def test_it(kv_servers): assert not kv_servers.lease('int4_kivi')", "test_it", 1),
+    ],
+)
+def test_a_waiver_keeps_the_verdict_and_covers_its_own_arm_alone(project, source, cell, code):
+    project.profile(waive=[{"arm": "fp8", "cell": cell, "reason": "known"}])
+    project.pytester.makepyfile(test_own=f"import pytest\n{source}")
+    run = project.run("test_own.py", "--kv=fp8,int4_kivi", "-k", "fp8")
+    assert (run.code, run.verdicts) == (code, ["fail"])
+
+
+@pytest.mark.parametrize("then", ["pass", "kv_servers.lease('fp8')"])
+def test_a_death_that_the_test_swallows_is_an_error(project, then):
+    project.profile(arms={"auto": scripted(fault="kill", at=1)})
+    project.pytester.makepyfile(
+        test_own=f"""
+        import openai, pytest
+
+        def test_it(kv_servers):
+            with pytest.raises(openai.APIError):
+                kv_servers.lease("auto").openai().completions.create(model="m", prompt=[65])
+            {then}
+        """
+    )
+    project.run("test_own.py", "--tb=line").assert_error("illegal memory access")
+
+
+def test_a_projects_own_fixture_of_that_name_is_left_alone(project):
+    project.pytester.makepyfile(
+        test_own="""
+        import pytest
+
+        @pytest.fixture
+        def kv_server(): return {"a": 1}
+
+        def test_store(kv_server): assert kv_server["a"] == 1
+        """
+    )
+    result = project.pytester.runpytest("test_own.py", "--no-header")
+    result.assert_outcomes(passed=1)
+    assert ("kvgate" in result.stdout.str(), project.starts) == (False, [])
+
+
+def test_plan_finds_a_test_that_reaches_the_server_through_its_conftest(project, capsys):
+    fixture = "import pytest\n@pytest.fixture\ndef url(kv_server): return kv_server.url"
+    project.pytester.makepyfile(**{"a/conftest": fixture, "a/b/test_it": "def test_url(url): pass"})
+    assert main(["plan"]) == 0
+    assert "test_url" in capsys.readouterr().out
 
 
 def test_each_cell_has_a_name_of_its_own(project, urls):
@@ -110,14 +163,14 @@ def test_the_pool_serves_two_arms_and_a_fixtures_teardown(project):
         test_own="""
         import pytest
 
-        @pytest.fixture(scope="module")
+        @pytest.fixture(scope="session")
         def client(kv_server):
             client = kv_server.openai()
             yield client
             assert client.models.list().data
 
         def test_both(kv_servers):
-            assert kv_servers.arms == ["fp8"]
+            assert kv_servers.arms == ["fp8", "int4_kivi"]
             ours, theirs = kv_servers.lease("fp8"), kv_servers.lease("auto")
             assert ours.attestation.kv_capacity_tokens == 2 * theirs.attestation.kv_capacity_tokens
 
@@ -125,8 +178,8 @@ def test_the_pool_serves_two_arms_and_a_fixtures_teardown(project):
             assert client.models.list().data[0].id == kv_server.model
         """
     )
-    run = project.run("test_own.py")
-    assert (run.verdicts, project.starts) == (["pass", "pass"], ["fp8", "auto"]), run.text
+    run = project.run("--kv=fp8,int4_kivi")
+    assert (run.verdicts, project.starts) == (["pass"] * 5, ["auto", "fp8", "int4_kivi"]), run.text
 
 
 def test_a_gate_can_look_at_its_own_arms_server(project):
@@ -138,7 +191,12 @@ def test_a_gate_can_look_at_its_own_arms_server(project):
         @pytest.mark.kv_gate(workload=Needle)
         def test_it(kv_cell, kv_server):
             assert kv_cell.measure().servers[kv_cell.arm] == kv_server.attestation
+
+        @pytest.mark.parametrize("again", [1, 2])
+        @pytest.mark.kv_gate(workload=Needle)
+        def test_by_name(kv_cell, request, again):
+            assert request.getfixturevalue("kv_server").arm == kv_cell.measure().arm
         """
     )
     run = project.run("test_own.py", "--kv=fp8,int4_kivi")
-    assert (run.verdicts, project.starts) == (["pass"] * 2, ["auto", "fp8", "int4_kivi"])
+    assert (run.verdicts, project.starts) == (["pass"] * 6, ["auto", "fp8", "int4_kivi"])

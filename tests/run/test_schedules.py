@@ -84,3 +84,12 @@ def test_an_unknown_schedule_is_a_usage_error(project):
     )
     run = project.run("test_own.py")
     assert (run.code, "Did you mean 'paired'?" in run.text) == (4, True)
+
+
+def test_a_variant_that_is_the_arms_own_server_is_refused():
+    class Itself(kvgate.Needle):
+        def variant(self, arm):
+            return arm.model_copy(update={"chunk_size": 64})
+
+    with pytest.raises(ValueError, match="give the arm that variant"):
+        Selection(Flags(profile="cpu"), REPOSITORY, REPOSITORY).cells(Itself)

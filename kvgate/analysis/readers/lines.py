@@ -40,7 +40,9 @@ def _decoded(file: io.BufferedReader) -> Iterator[str]:
     while piece := file.readline(_PIECE_LIMIT):
         if b"\0" in piece + file.peek(1)[:1]:
             piece += file.read(_PIECE_LIMIT)
-        yield from io.StringIO(decode(piece), newline=None)
+            piece += b" " * (len(piece) % 2)  # a killed writer can leave half a character
+        text = piece.decode() if piece.isascii() else decode(piece)  # ten times as fast
+        yield from io.StringIO(text, newline=None)
 
 
 def _numbered(path: Path, lines: Iterable[str]) -> Iterator[tuple[int, str]]:

@@ -23,8 +23,7 @@ def read_scores(path: Path, choice: Choice) -> ScoreFile:
     first = next((pair for pair in rest if is_content(pair[1])), None)
     if first is None:
         raise InputError(f"{place(path)}: is empty. Check the path, and that the run finished.")
-    opening = first[1].strip()
-    lines = chain([first], rest)
+    opening, lines = first[1].strip(), chain([first], rest)
     if _ARRAY.match(opening):
         raise InputError(
             f"{place(path, first[0])}: is a JSON array. Write one object a line: jq -c '.[]' FILE"

@@ -9,9 +9,7 @@ from kvgate.analysis.readers.lines import place
 from kvgate.analysis.readers.scores import Choice, Score, ScoreFile, choose, listing, quoted
 from kvgate.core import InputError
 
-JSON_LINES = "JSON Lines"
-HARNESS = "lm-evaluation-harness samples"
-CSV = "CSV"
+JSON_LINES, HARNESS, CSV = "JSON Lines", "lm-evaluation-harness samples", "CSV"
 IDS = ("id", "doc_id", "item_id", "sample_id")
 
 # A field of any other name might be a time or a loss, so it is read only on request.
@@ -88,8 +86,7 @@ def _metrics(row: Fields, wanted: str | None) -> list[str]:
 
 def _score(side: ScoreFile, line: int, row: Fields, metric: str | None) -> Score:
     raw = row.get(metric) if metric else None
-    error = _error(row)
-    value = None
+    error, value = _error(row), None
     if error is None and raw not in (None, ""):
         value = _number(raw)
         if value is None or not 0 <= value <= 1:

@@ -5,6 +5,7 @@ Unlike the paper, both leave the full-precision tail one 32-token block at a tim
 of a long sequence always holds 97 to 128 tokens.
 """
 
+from functools import partial
 from typing import Literal, NamedTuple
 
 import torch
@@ -131,16 +132,9 @@ def kivi(config: PreTrainedConfig, bits: int) -> StoredCache:
     )
 
 
-def int8_kivi(config: PreTrainedConfig) -> StoredCache:
-    return kivi(config, 8)
-
-
-def int4_kivi(config: PreTrainedConfig) -> StoredCache:
-    return kivi(config, 4)
-
-
-def int2_kivi(config: PreTrainedConfig) -> StoredCache:
-    return kivi(config, 2)
+int8_kivi = partial(kivi, bits=8)
+int4_kivi = partial(kivi, bits=4)
+int2_kivi = partial(kivi, bits=2)
 
 
 def int2_kivi_per_token(config: PreTrainedConfig) -> StoredCache:

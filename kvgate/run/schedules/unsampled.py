@@ -1,4 +1,3 @@
-from kvgate.core import MeasurementError
 from kvgate.run.device import Device
 from kvgate.run.evaluation import Evaluation
 from kvgate.run.planning import CellPlan
@@ -12,9 +11,8 @@ class InProcess:
 
 
 class AfterTheTest(InProcess):
-    """A test has used the arm's server. What it found counts only if that server still lives."""
+    """A test has used the servers. What it found counts only if they still live."""
 
     def run(self, plan: CellPlan, device: Device, evaluation: Evaluation) -> None:
-        if death := device.pool.post_mortem(plan.arm.key, hung=False):
-            raise MeasurementError(death)
+        device.check_alive()
         super().run(plan, device, evaluation)

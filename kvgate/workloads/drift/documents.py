@@ -16,8 +16,7 @@ _MOST_CHARACTERS_A_TOKEN = 16
 
 def generated(model: Model, rng: random.Random, length: int) -> list[int]:
     """Return a logbook that now and then quotes an early entry, so that old keys matter."""
-    tokens = model.encode(f"Logbook {rng.getrandbits(32):08x}")
-    entries = list[str]()
+    tokens, entries = model.encode(f"Logbook {rng.getrandbits(32):08x}"), list[str]()
     while len(tokens) < length:
         if len(entries) > 3 and rng.random() < 0.35:
             number = rng.randrange(len(entries) // 2)

@@ -8,8 +8,8 @@ import secrets
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from kvgate.servers.client import GREEDY, Client, RequestError
-from kvgate.servers.replies import Reply
+from kvgate.servers import Client, Reply, RequestError
+from kvgate.servers.client import GREEDY
 
 Tops = list[dict[str, float]]
 Method = Callable[["Client", list[int], list[int], int], Awaitable[Tops]]

@@ -13,9 +13,7 @@ from kvgate.core.observations import Item, Observation, Row
 from kvgate.core.results import CellResult
 from kvgate.core.schema import Count, Tokens
 from kvgate.profiles.gates import GateSettings
-from kvgate.servers.client import Client
-from kvgate.servers.installation import Installation
-from kvgate.servers.needs import Needs
+from kvgate.servers import Client, Installation, Needs
 from kvgate.stats.divergence import top_k_kl
 from kvgate.stats.median import minimum_values
 from kvgate.workloads.base import AtEachLength

@@ -5,8 +5,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import Field, model_validator
 
 from kvgate.core import Count, Item, Model, Observation, Tokens
-from kvgate.servers.client import Client
-from kvgate.servers.installation import Installation
+from kvgate.servers import Client, Installation
 from kvgate.workloads.base import ScoreSettings, ScoreWorkload
 from kvgate.workloads.haystack import build_haystack
 from kvgate.workloads.integrity.judge import IntegrityJudge

@@ -1,6 +1,5 @@
 from kvgate.core import CheckResult, Row
-from kvgate.workloads.judges.base import Judge
-from kvgate.workloads.judges.counts import counted
+from kvgate.workloads.judges.base import Judge, counted
 
 # A busy pool can evict a prefix now and then. A cache that does not work misses every time.
 _MOST_MISSES = 0.5

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from kvgate.core import CellResult, Item, MeasurementError, Observation, Row
 from kvgate.profiles.schema import Arm
-from kvgate.servers.client import Client, together
+from kvgate.servers import Client, together
 from kvgate.servers.engines import ENGINES
 from kvgate.servers.engines.base import flag_name
 from kvgate.workloads.integrity.base import REPLY_TOKENS, Answer, Probe, held_against

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvgate.core import CheckResult, MeasurementError, Row
-from kvgate.stats.verdict import Comparison
+from kvgate.stats.verdict import Comparison, Verdict
 
 BASELINE = "baseline"
 
@@ -44,6 +44,20 @@ class Terms:
         """Map each check's name to what it holds the arm against."""
         effect = {"effect": self.reference} if self.reference else {}
         return effect | ({"regression": BASELINE} if self.baseline_items else {})
+
+
+def counted(name: str, what: str, count: int, most: int, items: int) -> CheckResult:
+    """Return a check that has no bound: something happened too often, or it did not."""
+    return CheckResult(
+        name=name,
+        against=what,
+        unit="count",
+        verdict=Verdict.PASS if count <= most else Verdict.FAIL,
+        items=items,
+        difference=count,
+        margin=most,
+        sampled=False,
+    )
 
 
 def median_figures(found: Comparison, origin: float) -> dict[str, Any]:

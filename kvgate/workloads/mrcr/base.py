@@ -7,8 +7,7 @@ from pydantic import Field, model_validator
 
 from kvgate.core import Count, Fraction, Item, Observation, Tokens
 from kvgate.core.schema import Seconds
-from kvgate.servers.client import Client
-from kvgate.servers.installation import Installation
+from kvgate.servers import Client, Installation
 from kvgate.workloads.base import ScoreSettings, ScoreWorkload
 from kvgate.workloads.mrcr.grader import grade_mrcr
 

@@ -14,8 +14,7 @@ _SUBJECTS = [f"{adjective} {noun}" for adjective, noun in product(prose.ADJECTIV
 _ORDINALS = ["1st", "2nd", "3rd", "4th", "5th", "6th", "7th", "8th"]
 _PRIMING_WORDS = 3
 # What a chat template adds to each message, and to the chat with its last question.
-_TURN_TOKENS = 5
-_FRAME_TOKENS = 80
+_TURN_TOKENS, _FRAME_TOKENS = 5, 80
 _TEMPLATE_ALLOWANCE = 1.15
 
 
@@ -59,14 +58,12 @@ class GeneratedMrcr(AtEachLength[MrcrSettings], MrcrBase):
             f"{prefix} directly before it. Write nothing else."
         )
         messages.append(_say("user", question))
-        answer = prefix + turns[places[nth]]
-        limit = self.settings.max_tokens
+        answer, limit = prefix + turns[places[nth]], self.settings.max_tokens
         if self.settings.primed:
             *opening, answer = turns[places[nth]].split(" ", _PRIMING_WORDS)
             messages.append(_say("assistant", f"{prefix} {' '.join(opening)}"))
             # Only what the model writes is graded, and a small model seldom stops by itself.
-            prefix = ""
-            limit = min(limit, len(self.model.encode_more(f" {answer}")) + 2)
+            prefix, limit = "", min(limit, len(self.model.encode_more(f" {answer}")) + 2)
         facts = {"prefix": prefix, "tokens": tokens, "max_tokens": limit}
         return Item(self.item_id(index), messages, answer, f"{needles} needles", facts)
 

@@ -42,8 +42,7 @@ class DatasetMrcr(MrcrBase):
         return [cls(settings, model)]
 
     def prepare(self, progress: Callable[[str], None]) -> None:
-        settings = self.settings
-        rows = []
+        settings, rows = self.settings, []
         for needles in self._needles:
             shards = shard_paths(settings.data, settings.revision, needles)
             rows += prepare(shards, needles, self.model, progress)

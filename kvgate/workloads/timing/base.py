@@ -9,9 +9,7 @@ from pydantic import Field, field_validator
 from kvgate.core import Count, Item, Model, Observation, Row, Tokens
 from kvgate.profiles.gates import GateSettings
 from kvgate.profiles.schema import Arm
-from kvgate.servers.client import Client
-from kvgate.servers.installation import Installation
-from kvgate.servers.replies import Reply
+from kvgate.servers import Client, Installation, Reply
 from kvgate.stats.median import minimum_values
 from kvgate.workloads.base import AtEachLength
 from kvgate.workloads.judges.base import Judge, Terms

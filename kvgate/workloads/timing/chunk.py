@@ -13,11 +13,9 @@ from kvgate.core.model import Model
 from kvgate.core.observations import Item, Observation, Row
 from kvgate.core.results import CellResult
 from kvgate.core.schema import Count, Table, Tokens
+from kvgate.servers import Client, Installation, Needs
 from kvgate.servers.chunks import Chunks
-from kvgate.servers.client import Client
 from kvgate.servers.engines.base import expand
-from kvgate.servers.installation import Installation
-from kvgate.servers.needs import Needs
 from kvgate.workloads.timing.base import TimingSettings, TimingWorkload
 
 # How far a request's recorded chunks may be from its TTFT. Records are first chosen on a closer
@@ -57,8 +55,8 @@ class Chunk(TimingWorkload[ChunkSettings]):
     Settings = ChunkSettings
     metrics = {"first chunk": "s", "growth": "x", "chunk sum": "s"}
 
-    def __init__(self, settings: ChunkSettings, model: Model, length: int) -> None:
-        super().__init__(settings, model, length)
+    def __init__(self, settings: ChunkSettings, model: Model, length: int, label: str = "") -> None:
+        super().__init__(settings, model, length, label)
         self._why_estimated = "the profile asks for that" if settings.estimate else None
         self._method = "estimated" if settings.estimate else ""
         self._limit = _LIMIT_TO_CHOOSE

@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field
 
 from kvgate.core import CellResult, Figure, Item, MeasurementError, Model, Observation, Row, Tokens
-from kvgate.servers.client import Client, together
+from kvgate.servers import Client, together
 from kvgate.workloads.judges.base import Judge, Terms
 from kvgate.workloads.timing.base import TimingSettings, TimingWorkload, timed
 from kvgate.workloads.timing.capacity import CapacityJudge

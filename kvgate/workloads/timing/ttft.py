@@ -2,7 +2,7 @@ from collections.abc import Sequence
 
 from kvgate.analysis import context_cap
 from kvgate.core import CellResult, Figure, Item, Observation, Row
-from kvgate.servers.client import Client
+from kvgate.servers import Client
 from kvgate.workloads.timing.base import TimingSettings, TimingWorkload
 
 
