@@ -23,11 +23,6 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def pytest_collection_modifyitems(items):
-    """The real model's tests take longest, and must not be left running alone at the end."""
-    items.sort(key=lambda item: item.path.name != "test_real_embedded.py")
-
-
 class BesideBaselines(AmberSnapshotExtension):
     @classmethod
     def dirname(cls, *, test_location):
@@ -42,6 +37,7 @@ def snapshot(snapshot):
 @pytest.fixture(autouse=True)
 def _no_outside_settings(monkeypatch, tmp_path):
     monkeypatch.setenv("HF_HOME", HF_HOME)  # pytester moves HOME, and the models with it
+    monkeypatch.setenv("MPLCONFIGDIR", str(tmp_path.parent / "fonts"))  # slow to index
     monkeypatch.setenv("KVGATE_CACHE", str(tmp_path / "cache"))
     for name in (
         "CI",

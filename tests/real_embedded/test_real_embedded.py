@@ -5,6 +5,8 @@ import shutil
 import pytest
 from project import REPOSITORY
 
+pytestmark = pytest.mark.embedded
+
 PROFILE = """
 version = 1
 extends = "cpu"
@@ -15,6 +17,13 @@ arms.int4_kivi.needle = { margin = 0.5 }
 arms.mine = { kv = "my_cache:MyCache", env = { PYTHONPATH = "./" } }
 arms.broken = { kv = "faulty_caches:ScaledByChunk", env = { PYTHONPATH = "./" } }
 """
+PLAIN_TEST = """
+def test_capital(kv_server):
+    chat = [{"role": "user", "content": "What is the capital of France?"}]
+    completions = kv_server.openai().chat.completions
+    reply = completions.create(model=kv_server.model, messages=chat, max_tokens=12)
+    assert "Paris" in reply.choices[0].message.content
+"""
 
 
 def run(project, *flags):
@@ -23,7 +32,6 @@ def run(project, *flags):
     return project.run("--kv-profile=real.toml", *flags)
 
 
-@pytest.mark.embedded
 def test_two_bits_fail_against_the_committed_baselines_and_four_do_not(project):
     shutil.copytree(REPOSITORY / "baselines" / "cpu", project.path / "baselines" / "cpu")
     found = run(project, "-m", "needle", "--kv=int4_kivi,int2_kivi")
@@ -32,18 +40,15 @@ def test_two_bits_fail_against_the_committed_baselines_and_four_do_not(project):
     assert found.cells[0]["servers"]["int4_kivi"]["bytes_per_token"] == 7200
 
 
-def test_a_users_own_cache_is_gated_on_the_decode_path_and_in_process(project, monkeypatch):
-    # Other tests run beside this one, and threads that wait for each other would crawl.
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    found = run(project, "-k", "drift or append", "--kv=mine")
-    verdicts = {cell["cell"]: cell["verdict"] for cell in found.cells}
-    assert verdicts == {"cache-append": "pass", "drift-128": "pass"}, found.text
-    assert "method: forced decoding" in found.text
-
-
-@pytest.mark.embedded
-def test_a_broken_cache_class_makes_the_cache_gate_red(project):
+def test_a_users_own_cache_is_gated_on_the_decode_path_and_in_process(project):
     shutil.copy(REPOSITORY / "tests" / "embedded" / "faulty_caches.py", project.path)
-    found = run(project, "-k", "append", "--kv=broken")
-    assert (found.code, found.verdicts) == (1, ["fail"]), found.text
+    (project.path / "test_own.py").write_text(PLAIN_TEST)
+    found = run(project, "-k", "append or (mine and (drift or capital))", "--kv=mine,broken")
+    assert [(cell["cell"], cell["arm"], cell["verdict"]) for cell in found.cells] == [
+        ("cache-append", "mine", "pass"),
+        ("drift-128", "mine", "pass"),
+        ("test_capital", "mine", "pass"),
+        ("cache-append", "broken", "fail"),
+    ], found.text
+    assert "method: forced decoding" in found.text
     assert "the same states one by one into faulty_caches:ScaledByChunk: logits" in found.text
