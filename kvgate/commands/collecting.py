@@ -72,7 +72,7 @@ def _own_gates() -> list[str]:
         children[:] = sorted(name for name in children if _is_searched(Path(folder, name)))
         tests = sorted(Path(folder, name) for name in names if _TEST_FILE.fullmatch(name))
         # A conftest's own fixture may take one, for any test below it.
-        indirect = any(_takes_fixture(up / "conftest.py") for up in Path(folder, "x").parents)
+        indirect = tests and any(_takes_fixture(up / "conftest.py") for up in tests[0].parents)
         found += [str(path) for path in tests if indirect or _takes_fixture(path)]
     return found
 

@@ -95,8 +95,8 @@ def _describe(cell: CellForecast, plan: CellPlan) -> None:
 
 def _differences(plan: CellPlan) -> list[float]:
     """Return the arm's baseline minus the reference's, item by item."""
-    own = plan.baselines.read(plan.arm)
-    theirs = plan.baselines.read(plan.reference)
+    own = plan.own_baseline or plan.baselines.read(plan.arm)
+    theirs = plan.reference_baseline or plan.baselines.read(plan.reference)
     if own is None or theirs is None or own.arm == theirs.arm:
         return []
     return [s.value - theirs.by_id[s.id].value for s in own.items if s.id in theirs.by_id]
