@@ -61,6 +61,7 @@ def test_a_url_gets_its_key_which_reaches_no_output(project, urls, monkeypatch):
         ("def test_it(kv_server, subtests):\n with subtests.test(): assert 0", "fail"),
         ("def test_it(kv_server, subtests):\n with subtests.test(): pytest.skip()", "fail"),
         ("def test_it(kv_server): pytest.skip()", "error"),
+        ("def test_it(kv_servers): assert kv_servers.arms", "error"),
         ("@pytest.mark.skip\ndef test_it(kv_server): pass", "error"),
         ("def test_it(kv_server, request): request.addfinalizer(lambda: 1 / 0)", "error"),
         (

@@ -1,3 +1,4 @@
+from kvgate.core import MeasurementError
 from kvgate.run.device import Device
 from kvgate.run.evaluation import Evaluation
 from kvgate.run.planning import CellPlan
@@ -14,5 +15,7 @@ class AfterTheTest(InProcess):
     """A test has used the servers. What it found counts only if they still live."""
 
     def run(self, plan: CellPlan, device: Device, evaluation: Evaluation) -> None:
+        if not device.pool.running:
+            raise MeasurementError("the test leased no server, so it proves nothing of an arm.")
         device.check_alive()
         super().run(plan, device, evaluation)
