@@ -87,7 +87,9 @@ class IterationLog(ChunkRecords):
         steps = [(int(n), _seconds(ms)) for n, ms in _STEP.findall(text) if _is_chunk(n)]
         steps = steps[-len(logged) :]
         self.by_step_timer = [n for n, _ in steps] == [n for n, _ in logged]
-        return steps if self.by_step_timer else logged
+        if not steps:
+            return logged
+        return steps if self.by_step_timer else []  # beside the timer, the log's times are waits
 
     def _since_start(self) -> str:
         with self._log.open("rb") as file:

@@ -152,3 +152,17 @@ def test_doctor_names_the_version_the_formats_and_each_gates_method(
         assert words in text
     assert main(["doctor", "--kv=int2_kivi"]) == 2
     assert "pip install ./fixtures/vllm-kivi" in capsys.readouterr().out
+
+
+def test_layers_that_all_store_full_precision_outrank_the_flag():
+    assert facts("kvgate: an attention layer stores auto")[1] == "auto"
+    assert facts("kvgate: an attention layer stores auto", asked="bfloat16")[1] == "bfloat16"
+
+
+def test_drift_does_not_step_around_a_hook_that_does_not_fit(project, installed):
+    table = {"lengths": [64], "positions": 8, "items": 6}
+    arms = {"auto": installed(), "fp8": installed(drift=0.1)}
+    project.profile(needle=False, drift=table, arms=arms)
+    project.run().assert_error("cannot be made to decode a given text", "portable = true")
+    project.profile(needle=False, drift=table | {"portable": True}, arms=arms)
+    assert project.run().verdicts == ["pass"]

@@ -1,9 +1,13 @@
 """The chunk gate against scripted servers, whose records and TTFT both follow a script."""
 
+import asyncio
 import json
 
 import pytest
 from project import scripted
+
+from kvgate.servers import Reply
+from kvgate.servers.chunks import IterationLog
 
 pytestmark = pytest.mark.usefixtures("scripted_clock")
 
@@ -165,3 +169,18 @@ def test_on_cuda_the_step_timer_replaces_the_waits(project):
 
     assert run_scripts(project, TRUE, TRUE, "--update-baselines").code == 0
     run_scripts(project, cuda, cuda).assert_error("times only the wait", "--update-baselines")
+
+
+def test_a_baseline_is_not_recorded_near_the_limit_that_later_runs_must_meet(project):
+    near_the_limit = TRUE | {"overhead_ms": 50, "overhead_from": 6}
+    run = run_scripts(project, near_the_limit, near_the_limit, "--update-baselines")
+    assert (run.code, bases(run)) == (0, {"ESTIMATED"})
+
+
+def test_waits_do_not_stand_in_for_steps_that_the_timer_missed(tmp_path):
+    (log := tmp_path / "log").touch()
+    records = IterationLog(log)
+    step = "Iteration(1): 1 context requests, 64 context tokens, 0 generation requests, "
+    line = f"{step}iteration elapsed time: 9 ms\n"
+    log.write_text(f"kvgate: a step of 64 tokens took 20 ms\n{line}{line}")
+    assert asyncio.run(records.read(Reply(prompt_tokens=128))) == []

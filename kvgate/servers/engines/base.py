@@ -32,6 +32,8 @@ class Engine(ABC):
     chunk_flags: tuple[str, ...] = ()
     """In an arm's `args`, these would override its `chunk_size`."""
     no_prefix_cache_flag: str | None = None
+    forces_decoding = False
+    """Whether a server that has kvgate's hook can be made to decode a given text."""
     formats: Collection[str]
     executable: Sequence[str]
 

@@ -14,6 +14,7 @@ from kvgate.core.results import CellResult
 from kvgate.core.schema import Count, Tokens
 from kvgate.profiles.gates import GateSettings
 from kvgate.servers import Client, Installation, Needs
+from kvgate.servers.engines import ENGINES
 from kvgate.stats.divergence import top_k_kl
 from kvgate.stats.median import minimum_values
 from kvgate.workloads.base import AtEachLength
@@ -101,6 +102,12 @@ class Drift(AtEachLength[DriftSettings]):
         number = PORTABLE
         if self._wanted != PORTABLE:
             number = await best_method(client, self.item(0).prompt, self.settings.top, self._wanted)
+            if number == PORTABLE and _has_forcing_hook(client):
+                raise client.invalid(
+                    "cannot be made to decode a given text, so drift may miss its decode kernel. "
+                    "Look for 'kvgate: the hook' in its log, and remove any --logprobs-mode. To "
+                    "accept that, set portable = true in [drift]"
+                )
         self._methods[client.name] = number
         _one_method(set(self._methods.values()))
 
@@ -177,6 +184,11 @@ class Drift(AtEachLength[DriftSettings]):
         own = {"prompts": digest(self._own)} if self._own else {}
         sizes = {"positions": self.settings.positions, "top": self.settings.top}
         return sizes | super().identity() | own
+
+
+def _has_forcing_hook(client: Client) -> bool:
+    is_hooked = client.attestation.source is not None
+    return is_hooked and ENGINES[client.arm.engine].forces_decoding
 
 
 def _method_of(seen: Observation) -> int:

@@ -88,7 +88,7 @@ class Chunk(TimingWorkload[ChunkSettings]):
         if estimated == {True}:
             return False
         gaps = [median(map(_gap_of, side)) for side in sides if side]
-        if estimated == {False} and max(map(abs, gaps)) <= _LIMIT:
+        if estimated == {False} and max(map(abs, gaps)) <= self._limit:
             return False
         self._estimate_all(self._why_estimated or _mismatch(max(gaps, key=abs)))
         return True
@@ -153,7 +153,8 @@ class Chunk(TimingWorkload[ChunkSettings]):
         records = client.chunk_records()
         reply = await self.cold(client, prompt, 1, **records.body(self.settings.size))
         if records.flush:
-            await client.complete(records.flush, 1)
+            # The salt keeps it on the same data-parallel rank.
+            await client.complete(records.flush, 1, cache_salt="flush")
         chunks = await records.read(reply)
         if records.by_step_timer:
             client.known.add(_STEP_TIMER)

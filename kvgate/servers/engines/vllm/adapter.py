@@ -50,6 +50,7 @@ class Vllm(Engine):
     )
     chunk_flags = ("--max-num-batched-tokens",)
     no_prefix_cache_flag = "--no-enable-prefix-caching"
+    forces_decoding = True
     formats = _COMMON_FORMATS.split()
     executable = ["vllm"]
 

@@ -71,7 +71,7 @@ def _worker_facts(log: str, asked: str | None) -> dict[str, str]:
     packed = [dtype for dtype in stored if storage(dtype) != "auto"]
     if packed:
         facts["kv_dtype"] = asked if asked and asked in packed else packed[0]
-    elif rows:
+    elif rows or (stored and storage(asked or "auto") != "auto"):
         facts["kv_dtype"] = stored[0]
     return facts
 
