@@ -12,7 +12,7 @@ from kvgate.run.suite import shipped_gates, shipped_workflows
 
 _PROFILE = """\
 # Every key is described in kvgate's docs/profiles.md.
-version = 1
+version = 2
 extends = "{name}"
 name = "{name}"
 """
@@ -26,7 +26,7 @@ _FORK = """
 """
 _NIGHTLY = """\
 # The model, arms and gates of kvgate.toml, at the full budget, against a reference measured now.
-version = 1
+version = 2
 extends = "./kvgate.toml"
 name = "nightly"
 full_budget = true

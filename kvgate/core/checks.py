@@ -9,6 +9,9 @@ Unit = Literal["points", "percent", "gain", "bias", "nats", "count"]
 """What `difference` is: one of scores, a time ratio less 1, a capacity ratio, a ledger's error,
 a KL divergence, or how often something happened."""
 
+TAIL = "tail"
+"""The check whose percentages are shares of the items, and not ratios."""
+
 
 class CheckResult(Record):
     """One claim about an arm, with its bound, its margin and its verdict."""

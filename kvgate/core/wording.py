@@ -1,6 +1,6 @@
 """A check or an item in words, as a failed test and every report give it."""
 
-from kvgate.core.checks import CheckResult
+from kvgate.core.checks import TAIL, CheckResult
 from kvgate.core.observations import Observation, Row
 from kvgate.core.text import one_line
 from kvgate.stats.verdict import Verdict
@@ -15,6 +15,8 @@ def figure(check: CheckResult, value: float | None, digits: int = 1) -> str:
         return f"{value:.3g}"
     if check.unit == "gain":
         return f"{value:.2f}x"
+    if check.name == TAIL:
+        return f"{value:.{digits}%}"
     return f"{round(100 * value, digits) + 0.0:+.{digits}f}" + "%" * (check.unit != "points")
 
 

@@ -11,6 +11,7 @@ import pytest
 
 from kvgate.core import InputError, one_line
 from kvgate.plugin import options, replay
+from kvgate.profiles.schema import PROFILE_VERSION
 from kvgate.run.planning import running_order
 from kvgate.run.selection import CellSpec, Selection
 from kvgate.workloads.base import Workload
@@ -73,12 +74,20 @@ def cells_in_order(
 def left_out(items: Sequence[pytest.Item], selection: Selection) -> list[str]:
     """Return a note for each selected gate or cell that will not run."""
     reasons = []
+    newer = []
     for gate in dict.fromkeys(workload.gate for workload in map(_workload, items) if workload):
         if gate in selection.profile.gates:
             reasons += sorted(selection.left_out.get(gate, ()))
+            newer += sorted(selection.newer_cells.get(gate, ()))
         else:
             reasons.append(f"the {gate} gate, since the profile has no table for it")
-    return [f"not run: {reason}" for reason in reasons]
+    notes = [f"not run: {reason}" for reason in reasons]
+    if newer:
+        notes.append(
+            f"this version {selection.profile.version} profile lacks {', '.join(newer)}: set "
+            f"version = {PROFILE_VERSION} in it to gate every depth and position"
+        )
+    return notes
 
 
 def rerun_command(item: pytest.Item, spec: CellSpec, selection: Selection) -> str:

@@ -9,7 +9,7 @@ from pydantic import Field, field_validator
 from kvgate.core import Count, Table, Tokens
 from kvgate.core.schema import Name, Seconds
 
-PROFILE_VERSION = 1
+PROFILE_VERSION = 2
 _SECRET_FLAGS = ("--api-key", "--admin-api-key", "--hf-token")
 _OWNED_FLAGS = {
     "--host": "servers bind to loopback",

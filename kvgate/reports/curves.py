@@ -40,15 +40,15 @@ class Curves:
         return [chart for chart in charts if chart.series]
 
     def drift(self) -> list[Chart]:
-        return [
-            Chart(
-                f"Drift after {length:,} tokens",
-                "output position",
-                "mean KL, nats",
-                [Series(cell.arm, _by_position(cell), self._styles[cell.arm]) for cell in cells],
-            )
-            for length, cells in self._by_length("drift").items()
-        ]
+        charts: dict[str, Chart] = {}
+        for length, cells in self._by_length("drift").items():
+            for cell in cells:
+                title = f"Drift after {length:,} tokens" + ", decoding far" * ("-far-" in cell.cell)
+                chart = charts.setdefault(
+                    title, Chart(title, "output position", "mean KL, nats", [])
+                )
+                chart.series.append(Series(cell.arm, _by_position(cell), self._styles[cell.arm]))
+        return list(charts.values())
 
     def formats(self, found: Sequence[Tradeoff]) -> list[Chart]:
         capacities = [(e, e.capacity, e.reference_capacity) for e in found if e.capacity]

@@ -7,7 +7,7 @@ from kvgate.core import CellResult, RunResult
 from kvgate.reports import outline
 from kvgate.reports.charts import HeatMap
 
-_DEPTH = re.compile(r"depth (\d+(?:\.\d+)?(?:e-\d+)?)")
+_DEPTH = re.compile(r"depth (\d+(?:\.\d+)?(?:e-\d+)?)(?: to (\d+(?:\.\d+)?))?")
 
 
 def heat_maps(run: RunResult) -> list[HeatMap]:
@@ -23,7 +23,8 @@ def heat_maps(run: RunResult) -> list[HeatMap]:
         for part in dict.fromkeys(row.arm.slice for row in cell.rows):
             if part and (depth := _DEPTH.fullmatch(part)):
                 squares = maps.setdefault(title, HeatMap(title, {})).squares
-                squares[float(depth[1]), length] = _square(cell, part)
+                middle = (float(depth[1]) + float(depth[2] or depth[1])) / 2
+                squares[middle, length] = _square(cell, part)
     return list(maps.values())
 
 

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from kvgate.core import Attestation, CellResult, CheckResult, RunResult
+from kvgate.core.checks import TAIL
 from kvgate.core.wording import bound, figure, margin, quantity, values
 from kvgate.stats.verdict import Verdict
 
@@ -12,11 +13,14 @@ _LEGENDS = {
     "percent": "Percentages are median ratios, and + is worse.",
     "nats": "Drift is the median document's mean KL, in nats.",
 }
+_TAIL_LEGEND = "Badly hit: the share of items at twice the time, or thrice the drift, allowed."
 
 
 def legend(run: RunResult) -> str:
     units = {check.unit for cell in run.cells for check in cell.checks}
     sentences = [text for unit, text in _LEGENDS.items() if unit in units]
+    if any(check.name == TAIL for cell in run.cells for check in cell.checks):
+        sentences.append(_TAIL_LEGEND)
     return " ".join([*sentences, "PASS: the whole bound is within the margin."])
 
 

@@ -10,8 +10,10 @@ from kvgate.run.baselines import Baseline
 from kvgate.run.cell_baselines import CellBaselines
 from kvgate.run.selection import CellSpec, Selection
 from kvgate.servers.attestation import storage
+from kvgate.stats.paired import minimum_items
 from kvgate.workloads.assertions import PlainTest
 from kvgate.workloads.judges.base import Terms
+from kvgate.workloads.judges.tail import TailSettings
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,12 +89,20 @@ def check_budget(selection: Selection, spec: CellSpec) -> None:
             "Raise it, or set it to 1."
         )
     least = starts if starts > 1 else workload.minimum_items(profile.alpha)
+    limit = "margin"
+    settings = workload.settings
+    # Commands and profiles from before the tail was gated go on, with the tail as an alarm.
+    must_prove_tail = profile.version > 1 and not selection.is_built_in
+    if must_prove_tail and isinstance(settings, TailSettings) and least not in (None, 1):
+        for_tail = minimum_items(settings.tail, profile.alpha)
+        if for_tail is None or workload.budget < for_tail:
+            least, limit = for_tail, "tail"
     if least is None or workload.budget < least:
         knob = "--kv-items" if selection.flags.items else f"{workload.gate}.items in the profile"
         fix = f"It needs at least {least}: raise {knob}, or widen" if least else "Widen"
         raise InputError(
             f"{workload.name} on {spec.arm.name} cannot pass on a budget of {workload.budget} "
-            f"items, even if every pair is equal. {fix} the margin."
+            f"items, even if every pair is equal. {fix} the {limit}."
         )
 
 

@@ -73,8 +73,8 @@ class Selection:
         self.root = root
         path = finding.choose(flags.profile, root, folder)
         self.profile = profile = load_profile(path)
-        built_in = path.parent == finding.BUILT_IN
-        self.profile_flag = path.stem if built_in else os.path.relpath(path, folder)
+        self.is_built_in = path.parent == finding.BUILT_IN
+        self.profile_flag = path.stem if self.is_built_in else os.path.relpath(path, folder)
         self.model = Model(flags.model) if flags.model else Model(profile.model, profile.revision)
         self.baselines = _folder(folder, flags.baselines, "--kv-baselines") or root / "baselines"
         self.report = _folder(folder, flags.report, "--kv-report")
@@ -88,6 +88,8 @@ class Selection:
         self.pairs = self._pairs()
         self.left_out: dict[str, set[str]] = defaultdict(set)
         """For each gate, why some of its cells were."""
+        self.newer_cells: dict[str, set[str]] = defaultdict(set)
+        """For each gate, the cells that the profile's version does not have."""
 
     @property
     def work_folder(self) -> Path:
@@ -119,6 +121,9 @@ class Selection:
                 workload.Settings, merged, "--kv-items or --kv-lengths", workload.gate
             )
             for each in workload.cells(settings, self.model):
+                if each.least_profile_version > self.profile.version:
+                    self.newer_cells[workload.gate].add(each.name)
+                    continue
                 if reason := each.cannot_run_on(arm):
                     self.left_out[workload.gate].add(reason)
                     continue

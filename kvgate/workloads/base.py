@@ -26,6 +26,8 @@ class Workload(Scheduled, ABC, Generic[S]):
 
     gate: ClassVar[str]
     Settings: ClassVar[type[GateSettings]]
+    least_profile_version = 1
+    """A profile keeps exactly the cells that its version had."""
 
     def __init__(self, settings: S, model: Model, label: str | int | None = None) -> None:
         self.settings = settings
@@ -36,6 +38,12 @@ class Workload(Scheduled, ABC, Generic[S]):
     def cells(cls, settings: S, model: Model) -> Iterable[Workload[S]]:
         """Return one workload for each verdict, such as one for each length."""
         return [cls(settings, model)]
+
+    def added_in_version_2(self, label: str) -> Self:
+        """Return this cell under its own name, for profiles of version 2 or later."""
+        self.name = f"{self.gate}-{label}"
+        self.least_profile_version = 2
+        return self
 
     @property
     def needs(self) -> Needs:

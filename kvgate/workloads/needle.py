@@ -1,12 +1,12 @@
 import random
 import re
 import string
-from collections.abc import Sequence
-from typing import Annotated, Any
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
 
-from kvgate.core import Item, Observation, Tokens
+from kvgate.core import Item, Model, Observation, Tokens
 from kvgate.servers import Client
 from kvgate.workloads.base import AtEachLength, ScoreSettings, ScoreWorkload
 from kvgate.workloads.haystack import build_haystack
@@ -14,6 +14,7 @@ from kvgate.workloads.haystack import build_haystack
 # Lengths vary over a whole residual window, so that some end in a partial group and some
 # flush a group during decode.
 LENGTH_SPREAD = 128
+_BANDS = ("depth 0 to 0.33", "depth 0.33 to 0.67", "depth 0.67 to 1")
 _NUMBER = re.compile(r"-?\d+(?:_\d+|,\d{3}(?!\d))*(?:\.\d*[1-9]\d*)?")
 
 
@@ -46,6 +47,7 @@ def recall(name: str) -> str:
 class NeedleSettings(ScoreSettings):
     lengths: Annotated[list[Annotated[Tokens, Field(ge=256)]], Field(min_length=1)]
     depths: Annotated[list[Annotated[float, Field(ge=0, le=1)]], Field(min_length=1)] = [0.06]
+    all_depths: Literal["longest", "shortest", False] = "longest"
     max_tokens: Tokens = 12
 
 
@@ -54,9 +56,22 @@ class Needle(AtEachLength[NeedleSettings], ScoreWorkload[NeedleSettings]):
 
     gate = "needle"
     Settings = NeedleSettings
+    _anywhere = False
+    """The needle lies at any depth, and not at one of `depths`."""
+
+    @classmethod
+    def cells(cls, settings: NeedleSettings, model: Model) -> Iterable[Self]:
+        yield from super().cells(settings, model)
+        if settings.all_depths:
+            length = (max if settings.all_depths == "longest" else min)(settings.lengths)
+            cell = cls(settings, model, length).added_in_version_2(f"depths-{length}")
+            cell._anywhere = True
+            yield cell
 
     @property
     def slices(self) -> Sequence[str]:
+        if self._anywhere:
+            return _BANDS
         return [f"depth {depth:g}" for depth in sorted(set(self.settings.depths))]
 
     @property
@@ -68,11 +83,13 @@ class Needle(AtEachLength[NeedleSettings], ScoreWorkload[NeedleSettings]):
         name = constant_name(rng)
         value = constant_value(rng)
         length = self.length - rng.randrange(LENGTH_SPREAD)
-        depths = sorted(set(self.settings.depths))
-        depth = depths[int(rng.random() * len(depths))]
+        depth = rng.random()
+        part = int(depth * len(self.slices))
+        if not self._anywhere:
+            depth = sorted(set(self.settings.depths))[part]
         needle = needle_line(name, value)
         prompt = build_haystack(self.model, rng, length, [(depth, needle)], recall(name))
-        return Item(self.item_id(index), prompt, value, slice=f"depth {depth:g}")
+        return Item(self.item_id(index), prompt, value, slice=self.slices[part])
 
     async def ask(self, client: Client, item: Item, reference: Observation | None) -> Observation:
         reply = await client.complete(item.prompt, self.settings.max_tokens)
@@ -80,7 +97,7 @@ class Needle(AtEachLength[NeedleSettings], ScoreWorkload[NeedleSettings]):
 
     def identity(self) -> dict[str, Any]:
         return {
-            "depths": sorted(set(self.settings.depths)),
+            "depths": "all" if self._anywhere else sorted(set(self.settings.depths)),
             **super().identity(),
             "grader": "first whole integer",
             "max_tokens": self.settings.max_tokens,

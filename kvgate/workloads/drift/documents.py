@@ -49,6 +49,6 @@ def from_files(model: Model, patterns: Sequence[str], length: int, seed: int) ->
     if not documents:
         raise MeasurementError(
             f"none of the {len(paths)} files in drift.documents has {length:,} tokens. Use longer "
-            "ones, or a shorter length."
+            "ones, or a shorter length or far_positions."
         )
     return [documents[key] for key in sorted(documents)]

@@ -7,6 +7,9 @@ from kvgate.workloads.judges.base import BASELINE, Judge, Terms, median_figures
 
 # A median cannot see one ruined document, so one at this many budgets is red by itself.
 _OUTLIER = 10
+_BADLY_HIT = 3
+# In budgets. A document's KL lies in few positions, so any change of rounding moves a small one.
+_LEEWAY = 0.1
 # Added to both sides of a ratio, since the ratio of two noises says nothing.
 _NOISE_FLOORS = 3
 _LEAST_KL = 1e-9
@@ -17,6 +20,12 @@ _JUST_NOISE = 1.5
 
 def kl_key(reference: str | None) -> str:
     return f"KL from {reference}"
+
+
+def is_badly_hit(row: Row, reference: str | None, max_kl: float) -> bool:
+    """A document is allowed the budget, but little more than it had in the baseline."""
+    stored = row.baseline.metrics.get(kl_key(reference), max_kl) if row.baseline else max_kl
+    return row.arm.value > _BADLY_HIT * min(max_kl, stored + _LEEWAY * max_kl)
 
 
 class DriftJudge(Judge):

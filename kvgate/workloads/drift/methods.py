@@ -5,6 +5,7 @@ Prompt logprobs are not one: many formats attend to fresh keys and values during
 
 import math
 import secrets
+import sys
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -134,10 +135,15 @@ def _tops(client: Client, reply: Reply, count: int) -> Tops:
             rows = [{str(t["id"]): t["logprob"] for t in s["top_logprobs"]} for s in steps]
         else:
             steps = logprobs["top_logprobs"]
-            rows = [{t.removeprefix("token_id:"): p for t, p in row.items()} for row in steps]
+            rows = [{_key(t): p for t, p in row.items()} for row in steps]
     except (LookupError, TypeError, AttributeError):
         raise client.invalid("sent no top_logprobs") from None
     return _checked(client, rows, count)
+
+
+def _key(token: str) -> str:
+    """Interned, since a cell that decodes far holds millions of them."""
+    return sys.intern(token.removeprefix("token_id:"))
 
 
 def _checked(client: Client, rows: Tops, count: int) -> Tops:

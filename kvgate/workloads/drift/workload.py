@@ -1,7 +1,7 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from statistics import fmean, median
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 from pydantic import Field
@@ -12,27 +12,29 @@ from kvgate.core.model import Model, digest
 from kvgate.core.observations import Item, Observation, Row
 from kvgate.core.results import CellResult
 from kvgate.core.schema import Count, Tokens
-from kvgate.profiles.gates import GateSettings
 from kvgate.servers import Client, Installation, Needs
 from kvgate.servers.engines import ENGINES
 from kvgate.stats.divergence import top_k_kl
-from kvgate.stats.median import minimum_values
 from kvgate.workloads.base import AtEachLength
 from kvgate.workloads.drift import documents
-from kvgate.workloads.drift.judge import DriftJudge, kl_key
+from kvgate.workloads.drift.judge import DriftJudge, is_badly_hit, kl_key
 from kvgate.workloads.drift.methods import METHODS, PORTABLE, Tops, best_method
 from kvgate.workloads.judges.base import Judge, Terms
+from kvgate.workloads.judges.tail import TailJudge, TailSettings
 from kvgate.workloads.scheduling import ScheduleRequest
 
 _POSITION_GROUPS = 4
+_MOST_POSITIONS = 16_384
+_FAR = 8
 
 
-class DriftSettings(GateSettings):
-    per_arm: ClassVar[tuple[str, ...]] = ("items", "max_kl", "max_ratio", "lossless")
+class DriftSettings(TailSettings):
+    per_arm: ClassVar[tuple[str, ...]] = ("items", "max_kl", "max_ratio", "lossless", "tail")
 
-    items: Count = 40
+    items: Count = 120
     lengths: Annotated[list[Annotated[Tokens, Field(ge=64)]], Field(min_length=1)]
-    positions: Annotated[Count, Field(ge=8, le=16_384)] = 256
+    positions: Annotated[Count, Field(ge=8, le=_MOST_POSITIONS)] = 256
+    far_positions: Annotated[int, Field(ge=0, le=_MOST_POSITIONS)] | None = None
     top: Annotated[Count, Field(ge=2, le=1000)] = 20
     max_kl: Annotated[float, Field(gt=0)] = 0.03
     max_ratio: Annotated[float, Field(gt=1)] = 1.15
@@ -55,6 +57,17 @@ class Drift(AtEachLength[DriftSettings]):
         self._methods: dict[str, int] = {}
         """What each server is read by."""
         self._wanted = PORTABLE if settings.portable else None
+
+    @classmethod
+    def cells(cls, settings: DriftSettings, model: Model) -> Iterable[Self]:
+        yield from super().cells(settings, model)
+        positions = settings.far_positions
+        if positions is None:
+            positions = min(_FAR * settings.positions, _MOST_POSITIONS)
+        if positions > settings.positions:
+            length = min(settings.lengths)
+            far = cls(settings.model_copy(update={"positions": positions}), model, length)
+            yield far.added_in_version_2(f"far-{length}")
 
     @property
     def needs(self) -> Needs:
@@ -147,10 +160,17 @@ class Drift(AtEachLength[DriftSettings]):
 
     def judge(self, terms: Terms) -> Judge:
         terms = replace(terms, formats_differ=terms.formats_differ and not self.settings.lossless)
-        return DriftJudge(terms, self.settings.max_kl, self.settings.max_ratio)
+        settings = self.settings
+        return TailJudge(
+            terms,
+            lambda terms: DriftJudge(terms, settings.max_kl, settings.max_ratio),
+            lambda row: is_badly_hit(row, terms.reference, settings.max_kl),
+            settings.tail,
+            self.budget,
+        )
 
     def minimum_items(self, alpha: float) -> int | None:
-        return minimum_values(alpha)
+        return self.settings.fewest_items(self.budget, alpha)
 
     def baseline_item(self, row: Row, reference: str) -> Observation:
         metrics = row.arm.metrics | {kl_key(reference): row.arm.value}

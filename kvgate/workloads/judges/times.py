@@ -1,9 +1,10 @@
 """The judge for times: the median ratio of each metric, against the reference and the baseline."""
 
 import math
+from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from statistics import median
+from statistics import median, median_low
 
 from kvgate.core import CheckResult, MeasurementError, Observation, Row
 from kvgate.stats.median import MedianTest
@@ -11,12 +12,41 @@ from kvgate.stats.ranks import ratio_bounds
 from kvgate.stats.verdict import Comparison, Verdict
 from kvgate.workloads.judges.base import BASELINE, Judge, Terms, median_figures
 
+_SPIKE = 2
+_RECENT_RATIOS = 15
+
 
 def with_reference_times(row: Row, reference: str, metrics: Sequence[str]) -> Observation:
     """Return what a baseline keeps of a pair: a ratio needs both times, and whose they were."""
     other = row.reference
     theirs = {f"{name} of {reference}": other.metrics[name] for name in metrics} if other else {}
     return row.arm.model_copy(update={"metrics": row.arm.metrics | theirs})
+
+
+class Spikes:
+    """Tells which samples are badly hit: those that took twice as long as the threshold allows.
+
+    A noisy machine hits both sides. So each such spike of the reference excuses one of the arm's.
+    """
+
+    def __init__(self, metrics: Mapping[str, str], threshold: float) -> None:
+        # A ratio of two times, such as a chunk's growth, is no time.
+        self._metrics = [name for name, unit in metrics.items() if unit != "x"] or list(metrics)
+        self._limit = _SPIKE * (1 + threshold)
+        self._recent = deque[float](maxlen=_RECENT_RATIOS)
+        self._excuses = 0
+
+    def __call__(self, row: Row) -> bool:
+        other = row.reference or row.baseline
+        assert other is not None
+        ratio = max(_time(row.arm, name) / _time(other, name) for name in self._metrics)
+        self._recent.append(ratio)
+        # An arm that is always the quicker must earn no excuses by that.
+        self._excuses += ratio * self._limit < min(1, median_low(self._recent))
+        if ratio > self._limit and self._excuses:
+            self._excuses -= 1
+            return False
+        return ratio > self._limit
 
 
 @dataclass
@@ -44,6 +74,7 @@ class TimingJudge(Judge):
         self._terms = terms
         self._metrics = metrics
         self._rows = 0
+        self._stored_rows = 0
         kinds = [("effect", terms.reference, threshold)] if terms.reference else []
         if terms.baseline_items and terms.reference:
             kinds.append(("regression", BASELINE, baseline_threshold))
@@ -66,6 +97,7 @@ class TimingJudge(Judge):
 
     def add(self, row: Row) -> None:
         self._rows += 1
+        self._stored_rows += row.baseline is not None
         for metric in self._metrics:
             _time(row.arm, metric)
         for check in self._checks:
@@ -93,11 +125,15 @@ class TimingJudge(Judge):
             return False
         if any(check.test.settled is Verdict.FAIL for check in self._checks):
             return True
-        stored_ended = self._rows >= self._terms.baseline_items
+        stored_ended = self._stored_rows >= self._terms.baseline_items
         return all(
-            check.test.settled or (check.name != "effect" and (stored_ended or not check.pairs))
+            check.test.settled
+            or (check.name != "effect" and (stored_ended or self._is_stale(check)))
             for check in self._checks
         )
+
+    def _is_stale(self, check: _Check) -> bool:
+        return bool(self._stored_rows) and not check.pairs
 
     def conclude(self) -> list[CheckResult]:
         return [self._result(check) for check in self._checks if check.pairs]
@@ -132,7 +168,7 @@ class TimingJudge(Judge):
         return Comparison(verdict, len(check.pairs), ratio, lower, upper)
 
     def notes(self, rows: list[Row]) -> list[str]:
-        if any(check.name == "regression" and not check.pairs for check in self._checks):
+        if any(check.name == "regression" and self._is_stale(check) for check in self._checks):
             return [self._terms.other_reference()]
         return []
 

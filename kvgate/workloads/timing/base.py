@@ -10,10 +10,10 @@ from kvgate.core import Count, Item, Model, Observation, Row, Tokens
 from kvgate.profiles.gates import GateSettings
 from kvgate.profiles.schema import Arm
 from kvgate.servers import Client, Installation, Reply
-from kvgate.stats.median import minimum_values
 from kvgate.workloads.base import AtEachLength
 from kvgate.workloads.judges.base import Judge, Terms
-from kvgate.workloads.judges.times import TimingJudge, with_reference_times
+from kvgate.workloads.judges.tail import TailJudge, TailSettings
+from kvgate.workloads.judges.times import Spikes, TimingJudge, with_reference_times
 from kvgate.workloads.scheduling import ScheduleRequest
 
 Threshold = Annotated[float, Field(gt=0, le=100)]
@@ -25,12 +25,12 @@ _LARGE_BLOCK = 1024
 _RESIDUAL_ALLOWANCE = 256
 
 
-class TimingSettings(GateSettings):
+class TimingSettings(TailSettings):
     """The table of a gate with times."""
 
-    per_arm: ClassVar[tuple[str, ...]] = ("items", "threshold", "baseline_threshold")
+    per_arm: ClassVar[tuple[str, ...]] = ("items", "threshold", "baseline_threshold", "tail")
 
-    items: Count = 60
+    items: Count = 120
     lengths: Annotated[list[Annotated[Tokens, Field(ge=32)]], Field(min_length=1)]
     threshold: Threshold
     baseline_threshold: Threshold | None = None
@@ -126,10 +126,18 @@ class TimingWorkload(AtEachLength[Times]):
         settings = self.settings
         stored = settings.baseline_threshold or settings.threshold
         effect = stored if terms.same_format else settings.threshold
-        return TimingJudge(terms, self.metrics, effect, stored, absolute=settings.absolute)
+        return TailJudge(
+            terms,
+            lambda terms: TimingJudge(
+                terms, self.metrics, effect, stored, absolute=settings.absolute
+            ),
+            Spikes(self.metrics, effect if terms.reference else stored),
+            settings.tail,
+            self.budget,
+        )
 
     def minimum_items(self, alpha: float) -> int | None:
-        return minimum_values(alpha)
+        return self.settings.fewest_items(self.budget, alpha)
 
     def baseline_item(self, row: Row, reference: str) -> Observation:
         return with_reference_times(row, reference, list(self.metrics))

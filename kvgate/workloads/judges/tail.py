@@ -1,0 +1,104 @@
+"""A median cannot see a bad minority, so the share of badly hit items gets a bound of its own."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from kvgate.core import CheckResult, Fraction, Row
+from kvgate.core.checks import TAIL
+from kvgate.profiles.gates import GateSettings
+from kvgate.stats.median import minimum_values
+from kvgate.stats.paired import PairedTest, minimum_items
+from kvgate.stats.verdict import Verdict
+from kvgate.workloads.judges.base import BASELINE, Judge, Terms
+
+_SHARE_OF_FALSE_FAILS = 0.2
+
+
+class TailSettings(GateSettings):
+    """The table of a gate whose verdict is on a median."""
+
+    tail: Fraction = 0.10
+
+    def fewest_items(self, budget: int, alpha: float) -> int | None:
+        """A budget that is too small to prove the tail can still pass, with that as an alarm."""
+        for_median = minimum_values(alpha)
+        for_tail = minimum_items(self.tail, alpha)
+        if for_median is None or for_tail is None or for_tail > budget:
+            return for_median
+        return max(for_median, for_tail)
+
+
+class TailJudge(Judge):
+    """Adds the `tail` check to the judge that `median` makes."""
+
+    def __init__(
+        self,
+        terms: Terms,
+        median: Callable[[Terms], Judge],
+        is_badly_hit: Callable[[Row], bool],
+        tail: float,
+        budget: int,
+    ) -> None:
+        share = _SHARE_OF_FALSE_FAILS * terms.fail_alpha
+        self._median = median(replace(terms, fail_alpha=terms.fail_alpha - share))
+        self._is_badly_hit = is_badly_hit
+        self._against = terms.reference or BASELINE
+        sequential = terms.sequential and terms.starts == 1
+        self._test = PairedTest(tail, terms.alpha, share, sequential=sequential)
+        self._budget = budget if terms.reference else terms.baseline_items
+        self._needed = minimum_items(tail, terms.alpha)
+        self._items = 0
+
+    def add(self, row: Row) -> None:
+        self._median.add(row)
+        if row.reference or row.baseline:
+            self._items += 1
+            self._test.add(-float(self._is_badly_hit(row)))
+
+    @property
+    def settled(self) -> bool:
+        if self._test.settled is Verdict.FAIL:
+            return True
+        if not self._median.settled:
+            return False
+        if self._test.settled or self._items >= self._budget:
+            return True
+        return any(check.is_red for check in self._median.conclude())
+
+    @property
+    def _is_alarm(self) -> bool:
+        return self._needed is None or self._budget < self._needed
+
+    def conclude(self) -> list[CheckResult]:
+        checks = self._median.conclude()
+        if not self._items:
+            return checks
+        found = self._test.result()
+        tail = CheckResult(
+            name=TAIL,
+            against=self._against,
+            metric="badly hit",
+            slice="badly hit (unproved)" if self._is_alarm else None,
+            unit="percent",
+            verdict=found.verdict,
+            items=found.items,
+            difference=abs(found.difference),
+            lower=max(0.0, -found.upper),
+            upper=-found.lower,
+            margin=self._test.margin,
+            needed=found.needed,
+        )
+        return [*checks, tail]
+
+    def examples(self, rows: list[Row]) -> list[Row]:
+        return self._median.examples(rows)
+
+    def notes(self, rows: list[Row]) -> list[str]:
+        notes = self._median.notes(rows)
+        if self._items and self._is_alarm:
+            notes.append(
+                f"the tail is unproved, and only an alarm: showing that under "
+                f"{self._test.margin:.0%} of items are badly hit takes {self._needed or 'more'} "
+                f"items, and there are {self._budget}"
+            )
+        return notes
