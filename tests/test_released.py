@@ -30,13 +30,17 @@ def released(project, byte_model, monkeypatch):
 
 
 def outcomes(cells):
-    """Times differ from run to run, and so may the number of pairs that they take."""
+    """The tail's alarm is new, and has timing and drift read their whole budget."""
     return [
         (
             cell["cell"],
             cell["verdict"],
-            [(check["name"], check["margin"]) for check in cell["checks"]],
-            cell["gate"] == "ttft" or cell["items"],
+            [
+                (check["name"], check["margin"])
+                for check in cell["checks"]
+                if check["name"] != "tail"
+            ],
+            cell["gate"] in ("ttft", "drift") or cell["items"],
             sorted(cell["servers"]),
         )
         for cell in cells
@@ -48,6 +52,7 @@ def test_it_gives_the_verdicts_and_item_counts_that_it_gave(released):
     run = released.run()
     assert (run.code, released.starts) == (0, ["auto", "fp8"]), run.text
     assert outcomes(run.cells) == outcomes(before)
+    assert run.text.count("the tail is unproved") == 2
 
 
 def test_its_journal_is_resumed(released):

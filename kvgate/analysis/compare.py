@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from kvgate.analysis.readers.lines import place
+from kvgate.analysis.readers.score_results import RESULTS
 from kvgate.analysis.readers.scores import Score, ScoreFile, differ, listing, natural, quoted
 from kvgate.core import InputError
 from kvgate.stats.bootstrap import bootstrap_interval
@@ -16,6 +17,8 @@ from kvgate.stats.verdict import Comparison, Verdict, worst
 POOLED = "all"
 ALPHA = 0.05
 MOST_BINS = 200
+_FEW_UNPAIRED = 3
+_UNPAIRED_SHARE_OF_MARGIN = 0.2
 
 Pair = tuple[Score | None, Score | None]
 
@@ -55,6 +58,7 @@ class FileComparison:
     pooled: BinComparison
     faults: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    allow_unpaired: bool = False
 
     @property
     def sides(self) -> dict[str, ComparedFile]:
@@ -68,8 +72,20 @@ class FileComparison:
     def verdict(self) -> Verdict:
         if self.verdict_of(self.pooled) is Verdict.ERROR:
             return Verdict.ERROR
-        unproved = [Verdict.INCONCLUSIVE] * bool(self.unproved)
+        unproved = [Verdict.INCONCLUSIVE] * bool(self.unproved or self.has_many_unpaired)
         return Verdict.FAIL if self.alarms else worst([self.pooled.paired.verdict, *unproved])
+
+    @property
+    def unpaired(self) -> int:
+        return len(self.reference.unpaired) + len(self.candidate.unpaired)
+
+    @property
+    def has_many_unpaired(self) -> bool:
+        """Two gate runs may stop early on different items, but each has read a random sample."""
+        stopped_early = all(side.file.format == RESULTS for side in self.sides.values())
+        harmless = _UNPAIRED_SHARE_OF_MARGIN * self.margin * self.pooled.paired.items
+        is_allowed = self.allow_unpaired or stopped_early
+        return not is_allowed and self.unpaired > max(_FEW_UNPAIRED, harmless)
 
     @property
     def unproved(self) -> list[BinComparison]:
@@ -86,7 +102,9 @@ class FileComparison:
         return Verdict.ERROR if invalid else cell.paired.verdict
 
 
-def compare_files(reference: ScoreFile, candidate: ScoreFile, margin: float) -> FileComparison:
+def compare_files(
+    reference: ScoreFile, candidate: ScoreFile, margin: float, *, allow_unpaired: bool = False
+) -> FileComparison:
     faults = list(dict.fromkeys(reference.faults + candidate.faults))
     if not faults:
         _check_comparable(reference, candidate)
@@ -111,6 +129,7 @@ def compare_files(reference: ScoreFile, candidate: ScoreFile, margin: float) -> 
         pooled=_cell(POOLED, pairs, margin, fail_alpha),
         faults=faults,
         notes=_notes(reference, candidate, pairs),
+        allow_unpaired=allow_unpaired,
     )
     scored = [a.value for a, b in pairs if a and b and a.value is not None and b.value is not None]
     if scored and (mean := math.fsum(scored) / len(scored)) <= margin:
@@ -213,6 +232,8 @@ def _notes(reference: ScoreFile, candidate: ScoreFile, pairs: list[Pair]) -> lis
     for role, file in (("reference", reference), ("candidate", candidate)):
         if file.repeats:
             notes.append(f"Rows of the {role} that repeat an id, counted once: {file.repeats:,}.")
+        if several := sum(len(tries) > 1 for tries in file.tries.values()):
+            notes.append(f"Ids of the {role} whose several tries are averaged: {several:,}.")
         if cut_off := sum(row.cut_off for row in file.rows.values()):
             notes.append(f"Replies of the {role} that ended at the token limit: {cut_off:,}.")
     if changed := sum(differ(a.prompt, b.prompt) for a, b in pairs if a and b):

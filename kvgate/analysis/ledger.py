@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -20,6 +21,7 @@ ATTENTION = "attention_prefill_execution_time"
 # No row says how deep the pipeline is. A stage that has finished this many batches on one
 # replica, with no row from a later stage, is taken for the last.
 _BATCHES_TO_SETTLE = 8
+_AGREEMENT = 0.02
 
 _Ms = Annotated[float, Field(ge=0, le=1e12)]
 _Whole = Annotated[int, Field(ge=0, strict=False)]  # a pass through pandas leaves 8192.0
@@ -44,9 +46,17 @@ class _Times(_Fields):
 
 class _Timed(_Fields):
     execution_time: _Times
+    stage_start_ts: float | None = None
+    stage_end_ts: float | None = None
+
+    @property
+    def stamped_ms(self) -> float | None:
+        if self.stage_start_ts is None or self.stage_end_ts is None:
+            return None
+        return 1000 * (self.stage_end_ts - self.stage_start_ts)
 
 
-_Stages = dict[int, tuple[int, _Times]]
+_Stages = dict[int, tuple[int, _Timed]]
 """The line and the times of one chunk, by pipeline stage."""
 
 
@@ -58,6 +68,14 @@ class Sample:
     replica: str
     lines: list[int]
     total_ms: float
+    stamped_ms: float | None = None
+    """The same by its stages' timestamps, if it has them."""
+
+    @property
+    def disagrees(self) -> bool:
+        if self.stamped_ms is None:
+            return False
+        return not math.isclose(self.stamped_ms, self.total_ms, rel_tol=_AGREEMENT)
 
 
 @dataclass(frozen=True)
@@ -76,6 +94,13 @@ class Simulated:
     def total_ms(self) -> float:
         return math.fsum(sample.total_ms for sample in self.chunks) / self.samples
 
+    @property
+    def stamped_ms(self) -> float | None:
+        """The mean by the timestamps, if they disagree with the stated times."""
+        if not any(sample.disagrees for sample in self.chunks):
+            return None
+        return fmean(sample.stamped_ms for sample in self.chunks if sample.stamped_ms is not None)
+
 
 @dataclass(frozen=True)
 class Audit:
@@ -89,8 +114,27 @@ class Audit:
 
     @property
     def verdict(self) -> Verdict:
-        # Rounded so that a bias of exactly 10% trips, whichever way the division fell.
-        return Verdict.FAIL if round(abs(self.bias), 12) >= BIAS_LIMIT else Verdict.PASS
+        """A ledger that gives two times proves only what both of them do, and never a PASS."""
+        if self.stamped_bias is None:
+            return Verdict.FAIL if _is_beyond(self.bias) else Verdict.PASS
+        both = _is_beyond(self.bias) and _is_beyond(self.stamped_bias)
+        return Verdict.FAIL if both else Verdict.INCONCLUSIVE
+
+    @property
+    def stamped_bias(self) -> float | None:
+        stamped = self.simulated.stamped_ms
+        return None if stamped is None else (stamped - self.real_ms) / self.real_ms
+
+    @property
+    def disagreement(self) -> str | None:
+        if self.stamped_bias is None:
+            return None
+        simulated = self.simulated
+        return (
+            f"The ledger disagrees with itself, so it cannot pass: total_time_ms gives "
+            f"{simulated.total_ms:,.6g} ms (bias {self.bias:+.1%}), and the stages' timestamps "
+            f"{simulated.stamped_ms:,.6g} ms ({self.stamped_bias:+.1%})."
+        )
 
     @property
     def component_ms(self) -> float | None:
@@ -113,6 +157,7 @@ class Audit:
         shown = [name for name in dict.fromkeys([ATTENTION, self.component]) if name in parts]
         estimates = [
             ("simulated chunk", self.simulated.total_ms, "ms"),
+            ("simulated chunk, by timestamps", self.simulated.stamped_ms, "ms"),
             ("simulator bias", 100 * self.bias, "%"),
             *((f"simulated {name}", parts[str(name)], "ms") for name in shown),
             (f"required {self.component}", self.required_ms, "ms"),
@@ -123,6 +168,11 @@ class Audit:
             for name, value, unit in estimates
             if value is not None
         ]
+
+
+def _is_beyond(bias: float) -> bool:
+    # Rounded so that a bias of exactly 10% trips, whichever way the division fell.
+    return round(abs(bias), 12) >= BIAS_LIMIT
 
 
 def audit(simulated: Simulated, real_ms: float, component: str | None = None) -> Audit:
@@ -159,7 +209,7 @@ def read_ledger(path: Path, *, chunk: int = 8192, samples: int = 9) -> Simulated
         keys = [(replica, stage, str(request)) for request in batch.request_ids]
         if len(keys) == 1 and keys[0] not in begun:
             if batch.request_num_tokens == [chunk]:
-                times = validate(_Timed, row, place(path, line)).execution_time
+                times = validate(_Timed, row, place(path, line))
                 found.setdefault((replica, keys[0][2]), {})[stage] = line, times
             else:
                 other_sizes.update(batch.request_num_tokens)
@@ -214,10 +264,13 @@ def _averaged(
     chunks = []
     parts: dict[str, list[float]] = {}
     for (replica, request), stages in taken.items():
-        total = math.fsum(times.total_time_ms for _, times in stages.values())
-        chunks.append(Sample(request, replica, [line for line, _ in stages.values()], total))
-        for _, times in stages.values():
-            for name, ms in times.component_ledger_ms.items():
+        lines, rows = zip(*stages.values(), strict=True)
+        total = math.fsum(row.execution_time.total_time_ms for row in rows)
+        stamps = [row.stamped_ms for row in rows]
+        stamped = None if None in stamps else math.fsum(stamps)
+        chunks.append(Sample(request, replica, list(lines), total, stamped))
+        for row in rows:
+            for name, ms in row.execution_time.component_ledger_ms.items():
                 parts.setdefault(name, []).append(ms)
     means = {name: math.fsum(values) / len(chunks) for name, values in sorted(parts.items())}
     return Simulated(path, chunk, depth, chunks, means)

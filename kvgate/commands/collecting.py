@@ -1,7 +1,6 @@
 """Ask pytest which cells a selection holds, so that commands see what a run would."""
 
 import argparse
-import ast
 import contextlib
 import io
 import os
@@ -72,8 +71,8 @@ def _own_gates() -> list[str]:
         children[:] = sorted(name for name in children if _is_searched(Path(folder, name)))
         tests = sorted(Path(folder, name) for name in names if _TEST_FILE.fullmatch(name))
         # A conftest's own fixture may take one, for any test below it.
-        indirect = tests and any(_takes_fixture(up / "conftest.py") for up in tests[0].parents)
-        found += [str(path) for path in tests if indirect or _takes_fixture(path)]
+        indirect = tests and any(options.fixtures_in(up / "conftest.py") for up in tests[0].parents)
+        found += [str(path) for path in tests if indirect or options.fixtures_in(path)]
     return found
 
 
@@ -82,11 +81,3 @@ def _is_searched(folder: Path) -> bool:
     if folder.name.startswith(".") or str(folder) in (*GATE_FOLDERS, "build", "node_modules"):
         return False
     return not any(os.path.exists(folder / mark) for mark in _OWN_ROOTS)  # noqa: PTH110
-
-
-def _takes_fixture(path: Path) -> bool:
-    with contextlib.suppress(OSError, SyntaxError, ValueError):
-        source = path.read_bytes()
-        nodes = ast.walk(ast.parse(source)) if b"kv_" in source else ()
-        return any(isinstance(node, ast.arg) and node.arg in options.FIXTURES for node in nodes)
-    return False

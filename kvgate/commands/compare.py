@@ -22,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("candidate", type=Path, metavar="CANDIDATE", help="the same items, after the change")
     add("--margin", type=float, default=0.05, help="the loss to rule out (default: %(default)s)")
+    add("--allow-unpaired", action="store_true", help="pass though many rows have no partner")
     add("--json", action="store_true", help="print JSON instead of tables")
     add = parser.add_argument_group("when a file holds several sets of scores").add_argument
     add("--metric", metavar="NAME", help="the field that holds the score, such as acc_norm")
@@ -48,6 +49,6 @@ def run(args: argparse.Namespace) -> int:
         if getattr(args, option) and option not in used:
             flag = option.replace("_", "-")
             raise InputError(f"--{flag} selects nothing in these files. Leave it out.")
-    found = compare_files(reference, candidate, args.margin)
+    found = compare_files(reference, candidate, args.margin, allow_unpaired=args.allow_unpaired)
     print(json.dumps(as_json(found), indent=1) if args.json else as_text(found))
     return found.verdict.exit_code

@@ -13,7 +13,7 @@ from kvgate.embedded.faults import FAULTS
 from kvgate.run.selection import load_profile
 from kvgate.selftest import report as report
 from kvgate.selftest.gates import ARM, PROFILE
-from kvgate.selftest.trials import Selftest, testable
+from kvgate.selftest.trials import UNAIMED, Selftest, testable
 from kvgate.servers.engines import ENGINES
 
 
@@ -21,6 +21,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("faults", nargs="*", metavar="FAULT", help=f"default: all of {', '.join(testable())}")
     add("--every-cell", action="store_true", help="go on after a catch, at minutes a fault")
+    add(
+        "--unaimed",
+        action="store_true",
+        help=f"also run the whole cpu profile on each fault (with none named: on {UNAIMED})",
+    )
     add(
         "--report",
         default=".kvgate/selftest",
@@ -51,7 +56,8 @@ def run(args: argparse.Namespace) -> int:
         progress(
             f"trying {len(names)} of {len(testable())} faults; each run's output goes to {folder}"
         )
-        found = Selftest(folder, progress).run(names, every_cell=args.every_cell)
+        unaimed = names if args.unaimed else [] if args.faults else [UNAIMED]
+        found = Selftest(folder, progress).run(names, every_cell=args.every_cell, unaimed=unaimed)
     finally:
         signal.signal(signal.SIGTERM, before)
     seconds = time.monotonic() - started

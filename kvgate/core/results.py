@@ -35,6 +35,8 @@ class CellResult(Record):
     items: int = 0
     budget: int = 0
     checks: list[CheckResult] = Field(default_factory=list)
+    regression_checked: bool | None = None
+    """None where no such check is due, as in an update or a gate that keeps no baselines."""
     error: str | None = None
     waived: str | None = None
     notes: list[str] = Field(default_factory=list)

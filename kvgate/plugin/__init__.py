@@ -5,6 +5,7 @@ The work is in `GateRun`, which exists only once a gate is collected or a `--kv*
 
 from __future__ import annotations
 
+import os
 from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING
 
@@ -25,7 +26,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_load_initial_conftests(args: list[str], parser: pytest.Parser) -> Generator[None]:
+def pytest_load_initial_conftests(
+    early_config: pytest.Config, args: list[str], parser: pytest.Parser
+) -> Generator[None]:
+    if "PYTEST_XDIST_WORKER" not in os.environ:
+        options.discard_results(early_config, early_config.known_args_namespace)
     yield
     options.add_short_update_option(parser, args)
 
@@ -35,6 +40,17 @@ def pytest_configure(config: pytest.Config) -> None:
     options.update_snapshots_too(config)
     if options.has_kv_flag(config) and not config.option.help:
         _run(config).require_selection()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(
+    collector: pytest.Collector,
+) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+    report = yield
+    goes_on = report.skipped or collector.config.option.continue_on_collection_errors
+    if not report.passed and goes_on and (taken := options.fixtures_in(collector.path)):
+        _run(collector.config).miss(report, taken)
+    return report
 
 
 @pytest.hookimpl(tryfirst=True)  # so that the arm comes first in each test's id

@@ -145,6 +145,8 @@ class Execution:
         measurement = self._current
         if measurement is None:
             return (yield)
+        if measurement.result.error != CellResult.UNFINISHED:
+            measurement.result.assert_passed()  # a retry plugin must not make a red cell green
         workload = measurement.spec.workload
         if isinstance(workload, PlainTest):
             if "kv_server" in options.fixtures_of(item):
@@ -205,7 +207,8 @@ class Execution:
         return report
 
     def pytest_unconfigure(self) -> None:
-        self.stop_servers()
+        for device in {measurement.device for measurement in self.measurements.values()}:
+            device.close()
 
 
 def _summary(failure: pytest.ExceptionInfo[BaseException]) -> str:

@@ -1,12 +1,10 @@
 """Assemble a gate run: `Execution` where tests run, and `Outcome` where their reports arrive."""
 
-import contextlib
 from collections.abc import Generator
 
 import pytest
 
-from kvgate.core import InputError, printable
-from kvgate.core.files import typed_path
+from kvgate.core import InputError, one_line, printable
 from kvgate.core.text import remember_environment_secrets
 from kvgate.plugin import collection, options
 from kvgate.plugin.execution import Execution
@@ -32,15 +30,14 @@ class GateRun:
         # A bad profile must not stop a run that collects gates and selects none of them.
         self._problems: dict[str, InputError] = {}
         self._selection: Selection | InputError
+        self._missed: list[tuple[pytest.CollectReport, set[str]]] = []
         flags = Flags(
             **options.typed_flags(config),
             update=options.is_updating(config),
             resume=config.option.kvgate_resume,
         )
-        if flags.report and not config.option.collectonly and not self._is_worker:
-            # Even a usage error must not leave an earlier run's green results behind.
-            with contextlib.suppress(InputError, OSError):
-                (typed_path(config.invocation_params.dir, flags.report) / "results.json").unlink()
+        if not self._is_worker:
+            options.discard_results(config, config.option)
         try:
             self._selection = Selection(flags, config.rootpath, config.invocation_params.dir)
         except InputError as error:
@@ -77,19 +74,36 @@ class GateRun:
         except InputError as error:
             self._problems[metafunc.definition.nodeid] = error
 
+    def miss(self, report: pytest.CollectReport, fixtures: set[str]) -> None:
+        """Note a file or folder that takes these fixtures, and that could not be collected."""
+        self._missed.append((report, fixtures))
+
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None]:
         for item in filter(options.fixtures_of, items):
             collection.mark(item)
         yield  # other plugins deselect and shuffle first
         try:
-            if ours := list(filter(options.fixtures_of, items)):
+            ours = list(filter(options.fixtures_of, items))
+            self._check_none_missed(is_gate_run=bool(ours) or options.has_kv_flag(self._config))
+            if ours:
                 self._arrange(items, ours)
         except (InputError, pytest.UsageError) as error:
             usage = _usage(error) if isinstance(error, InputError) else error
             if not self._is_worker:
                 raise usage from None
             self.execution.refusal = str(usage)  # only the controller may raise it
+
+    def _check_none_missed(self, *, is_gate_run: bool) -> None:
+        selects_all = not (self._config.option.markexpr or self._config.option.keyword)
+        for report, fixtures in self._missed:
+            # The other two may be a project's own, in a run that has nothing to do with kvgate.
+            if is_gate_run or (selects_all and "kv_cell" in fixtures):
+                cause = report.longrepr[2] if isinstance(report.longrepr, tuple) else "an error"
+                raise InputError(
+                    f"{report.nodeid} holds gates, and was not collected ({one_line(cause, 300)}), "
+                    "so this run cannot be green. Mend that, or leave it out with --ignore."
+                )
 
     def _arrange(self, items: list[pytest.Item], ours: list[pytest.Item]) -> None:
         """Drop the gates that have no cell, and put the rest last, in their servers' order."""

@@ -1,9 +1,11 @@
 """Flags and markers. Every pytest run imports this, so it must stay light."""
 
 import argparse
+import ast
 import contextlib
 import tomllib
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -21,6 +23,8 @@ FLAGS = {
     "report": ("DIR", "write results.json and the server logs here"),
 }
 FIXTURES = {"kv_cell", "kv_server", "kv_servers"}
+_INFORMATIONAL = """help version markers collectonly setuponly setupplan showfixtures
+show_fixtures_per_test cacheshow"""
 _UPDATE = "measure the full budget and rewrite the selected cells' baselines and snapshots"
 MARKERS = {
     "kv_gate(workload)": "the workload that the kv_cell fixture measures",
@@ -88,6 +92,28 @@ def fixtures_of(item: pytest.Item) -> set[str]:
     """Return those of kvgate's fixtures that a test takes. A project may have namesakes of them."""
     names = getattr(item, "fixturenames", ())
     return FIXTURES.intersection(names) if "_kvgate" in names else set()
+
+
+def fixtures_in(path: Path) -> set[str]:
+    """Return those that the functions of a file or folder take, without importing it."""
+    taken: set[str] = set()
+    for file in path.rglob("*.py") if path.is_dir() else [path]:
+        with contextlib.suppress(OSError, SyntaxError, ValueError):
+            source = file.read_bytes()
+            nodes = ast.walk(ast.parse(source)) if b"kv_" in source else ()
+            taken |= {node.arg for node in nodes if isinstance(node, ast.arg)}
+    return taken & FIXTURES
+
+
+def runs_no_test(given: argparse.Namespace) -> bool:
+    return any(getattr(given, name, None) for name in _INFORMATIONAL.split())
+
+
+def discard_results(config: pytest.Config, given: argparse.Namespace) -> None:
+    """Even a usage error must not leave an earlier run's green results behind."""
+    if (folder := getattr(given, "kvgate_report", None)) and not runs_no_test(given):
+        with contextlib.suppress(OSError, RuntimeError, ValueError):
+            (config.invocation_params.dir / Path(folder).expanduser() / "results.json").unlink()
 
 
 def typed_flags(config: pytest.Config) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """The side of a gate run that reads test reports. It alone writes baselines and results."""
 
+import os
+import shlex
 from collections.abc import Generator, Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
@@ -8,8 +10,10 @@ import pytest
 
 from kvgate.core import CellResult, InputError, RunResult, one_line, write_results
 from kvgate.core.version import __version__
+from kvgate.plugin import options
 from kvgate.reports import figures, terminal
 from kvgate.run.baselines import Baseline, replace_baseline
+from kvgate.run.journal import Journals
 from kvgate.run.selection import Selection
 from kvgate.stats.verdict import Verdict, worst
 
@@ -56,7 +60,7 @@ class Outcome:
         self.notes: list[str] = []
         self._run: RunResult | None = None
         self._announced = False
-        self._is_dry = config.option.collectonly or config.getoption("setuponly", False)
+        self._is_dry = options.runs_no_test(config.option)
 
     def expect(self, blanks: Mapping[str, CellResult]) -> None:
         """A cell stays an ERROR unless a report says otherwise."""
@@ -171,7 +175,22 @@ class Outcome:
                 selection.profile.name, selection.engine, selection.model.label
             )
             self._say(one_line(f"kvgate: {subject}"))
+            self._offer_journal()
+
+    def _offer_journal(self) -> None:
+        selection = self._selection
+        journals = Journals(selection.work_folder, selection.profile.name)
+        if journals.exist() and not (selection.flags.resume or self._is_dry):
+            folder = os.path.relpath(journals.previous, self._config.invocation_params.dir)
+            flags = shlex.join(["--kv-resume", f"--kv-report={folder}"])
+            self._say(
+                one_line(
+                    "kvgate: starting afresh. Once a server is up, the last run's journal is set "
+                    f"aside: to resume from it then, use {flags}"
+                ),
+                bold=False,
+            )
 
     def _say(self, line: str, **markup: bool) -> None:
         if reporter := self._config.pluginmanager.get_plugin("terminalreporter"):
-            reporter.write_line(line, bold=True, **markup)
+            reporter.write_line(line, **{"bold": True} | markup)

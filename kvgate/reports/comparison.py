@@ -76,11 +76,13 @@ def as_text(found: FileComparison) -> str:
 
 def conclusion(found: FileComparison) -> str:
     sentences = _invalid(found) if found.verdict is Verdict.ERROR else _proved(found)
-    if unpaired := len(found.reference.unpaired) + len(found.candidate.unpaired):
+    if found.unpaired:
         sentences.append(
             f"The verdict covers only the {_count(found.pooled.paired.items, 'pair')}: "
-            f"{_count(unpaired, 'unpaired row')} could hide a loss."
+            f"{_count(found.unpaired, 'unpaired row')} could hide a loss."
         )
+    if found.has_many_unpaired and found.verdict is Verdict.INCONCLUSIVE:
+        sentences.append("That is too many to pass: finish the run, or use --allow-unpaired.")
     return f"{found.verdict.name}: {' '.join(sentences)}"
 
 
@@ -101,10 +103,11 @@ def _proved(found: FileComparison) -> list[str]:
             f"proved to be {_points(cell.paired.upper)} or worse, beyond the margin of {margin}."
             for cell in failed
         ]
-    if found.verdict is Verdict.PASS:
+    if pooled.verdict is Verdict.PASS:
         return [
             f"{_seen(found.pooled)}, proved to be {_points(pooled.lower)} or better, "
-            f"within the margin of {margin}."
+            f"within the margin of {margin}.",
+            *["Not every bin is proved."] * bool(found.unproved),
         ]
     return [
         f"{_seen(found.pooled)}, proved to lie in {_interval(pooled.lower, pooled.upper)}, "

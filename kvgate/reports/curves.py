@@ -44,10 +44,9 @@ class Curves:
         for length, cells in self._by_length("drift").items():
             for cell in cells:
                 title = f"Drift after {length:,} tokens" + ", decoding far" * ("-far-" in cell.cell)
-                chart = charts.setdefault(
-                    title, Chart(title, "output position", "mean KL, nats", [])
-                )
-                chart.series.append(Series(cell.arm, _by_position(cell), self._styles[cell.arm]))
+                empty = Chart(title, "output position", "mean KL, nats", [])
+                series = Series(cell.arm, _by_position(cell), self._styles[cell.arm])
+                charts.setdefault(title, empty).series.append(series)
         return list(charts.values())
 
     def formats(self, found: Sequence[Tradeoff]) -> list[Chart]:

@@ -108,7 +108,9 @@ def notes(run: RunResult) -> list[str]:
 
 def tally(run: RunResult) -> str:
     counts = Counter(verdict_word(cell) for cell in run.cells)
-    return ", ".join(f"{count} {word}" for word, count in counts.items()) or "no cells"
+    verdicts = ", ".join(f"{count} {word}" for word, count in counts.items()) or "no cells"
+    unchecked = sum(cell.regression_checked is False for cell in run.cells)
+    return f"{verdicts}; {unchecked} with no regression check" if unchecked else verdicts
 
 
 def subject(profile: str, engine: str, model: str) -> str:

@@ -19,6 +19,7 @@ def as_json(found: Audit) -> dict[str, Any]:
         "verdict": found.verdict.value,
         "samples": simulated.samples,
         "total_ms": simulated.total_ms,
+        "stamped_ms": simulated.stamped_ms,
         "real_ms": found.real_ms,
         "bias": found.bias,
         "bias_limit": BIAS_LIMIT,
@@ -52,6 +53,8 @@ def as_text(found: Audit) -> str:
         f"{found.verdict.name}: the simulator's bias is {found.bias:+.2%}, {where} the limit of "
         f"{BIAS_LIMIT:.0%}."
     )
+    if found.verdict is Verdict.INCONCLUSIVE:
+        conclusion = "INCONCLUSIVE: find out which of the two times the simulator means."
     return "\n\n".join(
         [
             f"{place(simulated.path)}: first chunks of {simulated.chunk:,} tokens",
@@ -64,7 +67,7 @@ def as_text(found: Audit) -> str:
 
 
 def _notes(found: Audit) -> list[str]:
-    notes = []
+    notes = [found.disagreement] if found.disagreement else []
     if (stages := found.simulated.stages) > 1:
         notes.append(f"Each chunk's time is the sum over {stages} pipeline stages.")
     if not found.component_ms:

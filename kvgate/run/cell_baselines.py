@@ -1,6 +1,7 @@
 """Where one cell's baselines lie, and whether they fit this run."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from kvgate.servers.client import GREEDY
 
 _REMEDY = (
     "Restore it from git, or if the change is meant, measure it again with --update-baselines. "
-    "To leave it aside, pass another folder with --kv-baselines."
+    "To leave it aside, pass an empty folder with --kv-baselines."
 )
 
 
@@ -69,6 +70,17 @@ class CellBaselines:
                 return None
             raise MeasurementError(f"the baseline {error} {_REMEDY}") from None
         return None if updating and baseline.count < workload.budget else baseline
+
+    def would_shrink(self, arm: Arm) -> int:
+        """Return the size of a baseline that an update would cut, though its budget is not cut."""
+        workload = self._workload
+        profile = self._selection.profile
+        table = profile.gates[workload.gate]
+        budget = workload.Settings.for_arm(table, arm, workload.gate, profile.where).items
+        with suppress(InputError):
+            held = read_baseline(self.path(arm)).count
+            return held if min(held, budget) > workload.settings.items else 0
+        return 0
 
     def check_prompt(self, arm: Arm, stored: Observation | None, fresh: Observation) -> None:
         if stored is not None and stored.prompt != fresh.prompt:

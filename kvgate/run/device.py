@@ -8,9 +8,10 @@ from functools import partial
 
 from kvgate.core import Attestation, KvgateError, MeasurementError, Observation, digest
 from kvgate.profiles.schema import Arm
-from kvgate.run.dispatch import Dispatcher, EngineClock, Pair, Recording
-from kvgate.run.journal import Journal, journals_of
+from kvgate.run.dispatch import Dispatcher, EngineClock, Pair
+from kvgate.run.journal import Journals
 from kvgate.run.planning import CellPlan, plan_cell
+from kvgate.run.recording import Recording
 from kvgate.run.selection import CellSpec, Selection
 from kvgate.servers import RequestError, Server
 from kvgate.servers.attestation import check_capacity
@@ -36,14 +37,14 @@ class Device:
         self._cells_in_run = cells
         self._plans: dict[CellSpec, CellPlan] = {}
         self._recordings: dict[tuple[str, str, str], Recording] = defaultdict(Recording)
-        self._journals = selection.work_folder / "journal" / selection.profile.name
-        self._to_forget: list[CellSpec] = []
+        self._journals = Journals(selection.work_folder, selection.profile.name)
+        self._to_set_aside: list[CellSpec] = []
 
     def add(self, spec: CellSpec) -> None:
         self.waiting.append(spec)
         self.pool.needs |= spec.workload.needs
         if not self.selection.flags.resume:
-            self._to_forget.append(spec)
+            self._to_set_aside.append(spec)
 
     def plan(self, spec: CellSpec) -> CellPlan:
         if spec not in self._plans:
@@ -83,9 +84,9 @@ class Device:
         return None
 
     def unreferenced(self, plan: CellPlan, start: int, stop: int) -> list[int]:
-        """Return the items in this range that the reference has yet to answer."""
-        indices = range(start, stop) if plan.has_reference else ()
-        return [n for n in indices if self.reference_of(plan, plan.workload.item_id(n)) is None]
+        """Return the places in this range whose items the reference has yet to answer."""
+        places = range(start, stop) if plan.has_reference else ()
+        return [n for n in places if self.reference_of(plan, plan.item_id(n)) is None]
 
     def attested(self, plan: CellPlan) -> tuple[Attestation | None, Attestation | None]:
         """Return what the arm runs, and what its reference runs or ran."""
@@ -119,6 +120,11 @@ class Device:
         with self.clock.waiting():
             self.pool.keep_only(needed if keep_needed else ())
 
+    def close(self) -> None:
+        self.stop_servers()
+        for recording in self._recordings.values():
+            recording.close()
+
     def ask(
         self, plan: CellPlan, arms: Sequence[Arm], items: range, read: Callable[[Pair], bool]
     ) -> None:
@@ -132,7 +138,7 @@ class Device:
         workload = plan.workload
         recording = self.recording(plan, arm)
         seen = recording.observations
-        missing = [n for n in items if workload.item_id(n) not in seen]
+        missing = [n for n in items if plan.item_id(n) not in seen]
 
         def show(_: Pair) -> bool:
             self.progress(f"{workload.name} on {arm.key}: {len(seen)} items")
@@ -158,25 +164,24 @@ class Device:
         reference_of: Callable[[str], Observation | None],
         read: Callable[[Pair], bool],
     ) -> None:
-        self._forget_earlier_run()
+        self._set_earlier_run_aside()
         for server in () if plan.request.timed else servers:
             self._open_journal(plan, server)
         targets = [(server, self.recording(plan, server.arm)) for server in servers]
+        indices = [plan.order[place] for place in items]
         try:
-            asyncio.run(Dispatcher(plan, targets, reference_of, self.clock).run(items, read))
+            asyncio.run(Dispatcher(plan, targets, reference_of, self.clock).run(indices, read))
         except RequestError as error:
             with self.clock.waiting():
                 death = self.pool.post_mortem(error.server, hung=error.hung)
             raise MeasurementError(f"{error}.\n{death}" if death else f"{error}.") from None
 
-    def _forget_earlier_run(self) -> None:
-        """Not until a server is up: a failed start must not cost an earlier run's work."""
-        while self._to_forget:
-            spec = self._to_forget.pop()
+    def _set_earlier_run_aside(self) -> None:
+        """Not until a server is up: after a failed start, --kv-resume must still find it."""
+        while self._to_set_aside:
+            spec = self._to_set_aside.pop()
             for arm in (spec.arm, spec.reference):
-                for path in journals_of(self._journals, arm.key, spec.workload.name):
-                    with suppress(OSError):
-                        path.unlink()
+                self._journals.set_aside(arm.key, spec.workload.name)
 
     def _open_journal(self, plan: CellPlan, server: Server) -> None:
         """It takes a running server to know whether the configuration is still the same."""
@@ -187,17 +192,10 @@ class Device:
             return
         method = [workload.method] if workload.method else []
         key = digest([plan.baselines.identity(arm), server.configuration(), *method])
-        recording.journal = Journal(self._journals, arm.key, workload.name, key)
-        if not self.selection.flags.resume:
-            return
-        found = recording.journal.read()
-        recording.observations |= found
-        if found:
-            recording.notes.append(f"resumed: {len(found)} items of {arm.key} were journalled")
-        elif journals_of(self._journals, arm.key, workload.name):
-            recording.notes.append(f"not resumed: {arm.key} has another configuration now")
-        else:
-            recording.notes.append(f"not resumed: {arm.key} has no journal")
+        resume = self.selection.flags.resume
+        recording.open_journal(self._journals, arm.key, workload.name, key, resume=resume)
+        if arm.url is None:
+            recording.trust_journal()
 
 
 def _check_context(spec: CellSpec, arm: Arm, limit: int | None) -> None:

@@ -5,27 +5,16 @@ import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
-from kvgate.core import Attestation, Item, Observation
-from kvgate.run.journal import Journal
+from kvgate.core import Item, Observation
+from kvgate.run.recording import Recording
 from kvgate.run.selection import CellSpec
 from kvgate.run.stream import Release, in_order
 from kvgate.servers import Client, RequestError, Server
 
 Pair = tuple[Observation, Observation | None]
-
-
-@dataclass
-class Recording:
-    """What one arm has shown in one cell during this run."""
-
-    observations: dict[str, Observation] = field(default_factory=dict)
-    attestation: Attestation | None = None
-    notes: list[str] = field(default_factory=list)
-    error: str | None = None
-    """Why recording it ahead failed."""
-    journal: Journal | None = None
+_CHANGED = "has changed since its journals"
 
 
 class EngineClock:
@@ -59,7 +48,10 @@ class Dispatcher:
     ) -> None:
         self._workload = spec.workload
         self._request = spec.request
-        self._recordings = {Client(server): recording for server, recording in targets}
+        self._recordings = {
+            Client(server, may_retry=not spec.request.timed): recording
+            for server, recording in targets
+        }
         self._clients = list(self._recordings)
         self._reference_of = reference_of
         self._clock = clock
@@ -75,12 +67,43 @@ class Dispatcher:
                 usual = min(usual, max(1, capacity // (2 * workload.context_needed or 1)))
         async with AsyncExitStack() as closing:
             for client in self._clients:
-                closing.push_async_callback(client.close)
+                closing.push_async_callback(self._close, client)
             closing.push_async_callback(self._stop_grading)
             for client in self._clients:
                 with self._naming("warm-up"), self._clock.waiting():
                     await workload.warm_up(client)
+                if self._recordings[client].doubted:
+                    await self._check_journal(client)
             await in_order(indices, lambda n: workload.concurrency(n) or usual, self._pair, read)
+
+    async def _close(self, client: Client) -> None:
+        self._recordings[client].retries += client.retries
+        await client.close()
+
+    async def _check_journal(self, client: Client) -> None:
+        """Nothing else shows whether the server behind a URL has changed."""
+        workload = self._workload
+        recording = self._recordings[client]
+        indices = {workload.item_id(index): index for index in range(workload.budget)}
+        before = [] if _CHANGED in client.known else recording.to_ask_again(list(indices))
+        pairs = [(old, await self._ask_again(client, indices[old.id])) for old in before]
+        # A reply can differ by its batch, but most do not.
+        reworded = sum(old.reply != new.reply for old, new in pairs) > len(pairs) / 2
+        if reworded or not all(workload.is_repeat(old, new) for old, new in pairs):
+            client.known.add(_CHANGED)
+        if _CHANGED in client.known:
+            recording.distrust_journal()
+        else:
+            recording.trust_journal(len(pairs))
+
+    async def _ask_again(self, client: Client, index: int) -> Observation:
+        item = self._workload.item(index)
+        other = self._reference_of(item.id) if client is self._clients[-1] else None
+        if other is None and client is not self._clients[0]:
+            other, _ = await self._ask(self._clients[0], item, None)
+        with self._naming(f"item {item.id}"), self._clock.waiting():
+            seen = await self._workload.ask(client, item, other)
+        return await self._workload.grade(item, seen)
 
     async def _pair(self, index: int, release: Release) -> Pair:
         item = self._workload.item(index)
@@ -125,9 +148,7 @@ class Dispatcher:
     async def _keep(self, recording: Recording, item: Item, seen: Observation) -> Observation:
         async with self._graders:
             seen = await self._workload.grade(item, seen)
-        recording.observations[item.id] = seen
-        if recording.journal is not None:
-            recording.journal.append(seen)
+        recording.keep(seen)
         return seen
 
     async def _stop_grading(self) -> None:

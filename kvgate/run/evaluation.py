@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from kvgate.core import Row
+from kvgate.core import Observation, Row
 from kvgate.run.dispatch import Pair
 from kvgate.run.planning import CellPlan
 
@@ -15,6 +15,9 @@ class Evaluation:
         self._progress = progress
         self.judge = plan.workload.judge(plan.terms)
         self.rows: list[Row] = []
+        self.counted: list[Row] = []
+        """The rows less those that repeat a prompt, which would add no evidence."""
+        self._prompts: set[str] = set()
 
     @property
     def done(self) -> bool:
@@ -28,9 +31,19 @@ class Evaluation:
         plan.baselines.check_prompt(plan.arm, own, seen)
         plan.baselines.check_prompt(plan.reference, other, seen)
         self.rows.append(Row(arm=seen, reference=other, baseline=own))
-        self.judge.add(self.rows[-1])
+        if not self._is_repeat(seen):
+            self.counted.append(self.rows[-1])
+            self.judge.add(self.rows[-1])
+        self._prompts.add(seen.prompt)
         self._progress(
             f"{plan.workload.name} on {plan.arm.name}: {len(self.rows)} of "
             f"{'at most ' * plan.terms.sequential}{plan.workload.budget} items"
         )
         return self.judge.settled
+
+    def _is_repeat(self, seen: Observation) -> bool:
+        """Each time is a new sample. So is an item whose prompt is made only as it is asked."""
+        plan = self._plan
+        if plan.request.timed or seen.prompt not in self._prompts:
+            return False
+        return bool(plan.workload.item(plan.order[len(self.rows) - 1]).prompt)

@@ -1,6 +1,12 @@
+"""Observations on disk as they arrive, so that an interrupted run can go on."""
+
+import contextlib
+import fcntl
 import glob
 import json
+from itertools import count
 from pathlib import Path
+from typing import IO
 
 from pydantic import ValidationError
 
@@ -10,42 +16,101 @@ from kvgate.core.files import slug
 _HEADER = json.dumps({"format": "kvgate-journal", "version": 1}).encode() + b"\n"
 
 
-def journals_of(folder: Path, arm: str, cell: str) -> list[Path]:
-    return list((folder / slug(arm)).glob(f"{glob.escape(cell)}@*.jsonl"))
-
-
 class Journal:
-    """Observations on disk as they arrive, in one file for each arm, cell and configuration."""
+    """One arm's observations in one cell and configuration. It is locked until it is closed."""
 
     def __init__(self, folder: Path, arm: str, cell: str, configuration: str) -> None:
-        self.path = folder / slug(arm) / f"{cell}@{configuration}.jsonl"
+        """If another run or worker holds that file, this takes a numbered one beside it."""
+        for number in count():
+            suffix = f".{number}" if number else ""
+            self.path = folder / slug(arm) / f"{cell}@{configuration}{suffix}.jsonl"
+            try:
+                self.path.parent.mkdir(parents=True, exist_ok=True)
+                self._file = self.path.open("a+b")
+            except OSError as error:
+                raise self._unwritable(error) from None
+            if _lock(self._file):
+                break
+            self._file.close()
 
     def read(self) -> dict[str, Observation]:
         """Return the whole lines. A torn or damaged one is left out, and so measured again."""
         found: dict[str, Observation] = {}
-        if not self.path.exists():
-            return found
-        with self.path.open("r+b") as file:
-            whole = len(_HEADER) if file.readline() == _HEADER else 0
-            for line in file if whole else ():
-                if line.endswith(b"\n"):
-                    whole += len(line)
-                    try:
-                        seen = Observation.model_validate_json(line)
-                    except ValidationError:
-                        continue
+        self._file.seek(0)
+        whole = len(_HEADER) if self._file.readline() == _HEADER else 0
+        for line in self._file if whole else ():
+            if line.endswith(b"\n"):
+                whole += len(line)
+                with contextlib.suppress(ValidationError):
+                    seen = Observation.model_validate_json(line)
                     found[seen.id] = seen
-            file.truncate(whole)  # or the next line would be joined to the torn one
+        self._file.truncate(whole)  # or the next line would be joined to the torn one
         return found
 
     def append(self, seen: Observation) -> None:
+        line = json.dumps(seen.model_dump(exclude_defaults=True)).encode() + b"\n"
         try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            with self.path.open("ab") as file:
-                line = json.dumps(seen.model_dump(exclude_defaults=True)).encode() + b"\n"
-                file.write(line if file.tell() else _HEADER + line)
+            is_new = not self._file.seek(0, 2)
+            self._file.write(_HEADER * is_new + line)
+            self._file.flush()
         except OSError as error:
-            raise MeasurementError(
-                f"{self.path} cannot be written ({error.strerror}). Pass a writable folder with "
-                "--kv-report."
-            ) from None
+            raise self._unwritable(error) from None
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._file.close()
+
+    def _unwritable(self, error: OSError) -> MeasurementError:
+        return MeasurementError(
+            f"{self.path} cannot be written ({error.strerror}). Pass a writable folder with "
+            "--kv-report."
+        )
+
+
+class Journals:
+    """A profile's journals in a work folder. Its folder `previous` is a work folder too."""
+
+    def __init__(self, work_folder: Path, profile: str) -> None:
+        self.previous = work_folder / "previous"
+        self._folder = work_folder / "journal" / profile
+        self._kept = self.previous / "journal" / profile
+
+    def exist(self, arm: str = "", cell: str | None = None) -> bool:
+        return any(_holds_work(path) for path in _files(self._folder, arm, cell))
+
+    def open(self, arm: str, cell: str, configuration: str) -> Journal:
+        return Journal(self._folder, arm, cell, configuration)
+
+    def set_aside(self, arm: str, cell: str) -> None:
+        """Move a cell's journals to `previous`, in place of those there, unless in use."""
+        older = _files(self._kept, arm, cell)
+        for path in _files(self._folder, arm, cell):
+            with contextlib.suppress(OSError), path.open("ab") as file:
+                if not _lock(file):
+                    continue
+                if not _holds_work(path):
+                    path.unlink()
+                    continue
+                while older:
+                    older.pop().unlink(missing_ok=True)
+                (self._kept / slug(arm)).mkdir(parents=True, exist_ok=True)
+                path.replace(self._kept / slug(arm) / path.name)
+
+
+def _files(folder: Path, arm: str, cell: str | None) -> list[Path]:
+    pattern = "*/*" if cell is None else f"{slug(arm)}/{glob.escape(cell)}"
+    return list(folder.glob(f"{pattern}@*.jsonl"))
+
+
+def _holds_work(path: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return path.stat().st_size > len(_HEADER)
+    return False
+
+
+def _lock(file: IO[bytes]) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)  # some cluster file systems have no locks
+    return True

@@ -14,6 +14,7 @@ from kvgate.run.schedules import SCHEDULES
 from kvgate.run.selection import CellSpec, Selection
 from kvgate.stats.verdict import Verdict, worst
 from kvgate.workloads.assertions import PlainTest
+from kvgate.workloads.judges.base import BASELINE
 
 _EXAMPLES = 3
 _RESULT_TEXT = 4000
@@ -49,6 +50,8 @@ class Measurement:
             return self.result
         device = self.device
         device.waiting.remove(self.spec)
+        if self.result.error != CellResult.UNFINISHED:
+            return self.result  # an error from before, or from an earlier try of the test, stands
         started = time.perf_counter()
         engine_before = device.clock.seconds
         try:
@@ -65,7 +68,7 @@ class Measurement:
         self.result.budget = plan.workload.budget
         self.device.check(plan)
         evaluation = Evaluation(plan, self.device.progress)
-        self._rows = evaluation.rows
+        self._rows = evaluation.counted
         SCHEDULES[plan.schedule].run(plan, self.device, evaluation)
         if plan.workload.change_method(self._rows):
             self._run(plan)
@@ -84,6 +87,14 @@ class Measurement:
         result.verdict = Verdict.PASS if only_recorded and not deciding else worst(deciding)
         result.examples = [row.arm.id for row in judge.examples(self._rows)[:_EXAMPLES]]
         result.notes += judge.notes(self._rows)
+        if repeats := len(evaluation.rows) - len(self._rows):
+            result.notes.append(
+                f"{repeats} of {len(evaluation.rows)} items repeat a prompt, and are not counted: "
+                "only other prompts can prove more"
+            )
+        if plan.request.baselines and not plan.updates:
+            was_checked = any(check.against == BASELINE for check in result.checks)
+            result.regression_checked = was_checked and not plan.is_blind
         result.notes += notes.on_cell(plan, self._rows, *self.device.attested(plan))
         if plan.updates and result.verdict is not Verdict.PASS:
             result.notes.append(
@@ -91,11 +102,11 @@ class Measurement:
                 f"margin in [arms.{plan.arm.name}.{plan.workload.gate}]"
             )
         elif plan.updates:
-            self._prepare_updates(plan)
+            self._prepare_updates(plan, evaluation.rows)
 
-    def _prepare_updates(self, plan: CellPlan) -> None:
-        ours = [plan.workload.baseline_item(row, plan.reference.name) for row in self._rows]
-        theirs = [row.reference for row in self._rows if row.reference]
+    def _prepare_updates(self, plan: CellPlan, rows: list[Row]) -> None:
+        ours = [plan.workload.baseline_item(row, plan.reference.name) for row in rows]
+        theirs = [row.reference for row in rows if row.reference]
         for arm, seen in zip(plan.updates, (ours, theirs), strict=False):
             provenance = self.device.recording(plan, arm).attestation
             assert provenance is not None
@@ -115,6 +126,11 @@ class Measurement:
             if recording.attestation is not None:
                 result.servers[arm.key] = recording.attestation
                 result.notes += recording.notes
+            if recording.retries:
+                result.notes.append(
+                    f"requests to {arm.key} were retried {recording.retries} times, after HTTP 429 "
+                    "or 503"
+                )
             if result.error and recording.journal and recording.observations:
                 result.notes.append(
                     f"{len(recording.observations)} items of {arm.key} are journalled: add "

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from kvgate.core import Attestation, Row
 from kvgate.run.planning import CellPlan
+from kvgate.servers.endpoint import is_one_server
 
 
 def on_cell(
@@ -11,6 +12,12 @@ def on_cell(
 ) -> Iterator[str]:
     if plan.workload.caveat:
         yield plan.workload.caveat
+    yield from plan.remarks
+    if plan.is_blind:
+        yield (
+            f"UNCHECKED: both sides are {plan.arm.name}, so this shows only that two starts of it "
+            "agree; --kv-ref holds it against another build"
+        )
     yield from _on_cut_replies(plan, rows)
     if theirs:
         yield from _on_sides(plan, ours, theirs)
@@ -35,7 +42,7 @@ def _on_cut_replies(plan: CellPlan, rows: Sequence[Row]) -> Iterator[str]:
 
 
 def _on_sides(plan: CellPlan, ours: Attestation | None, theirs: Attestation) -> Iterator[str]:
-    if plan.arm.url and plan.arm.url == plan.reference.url:
+    if is_one_server(plan.arm.url, plan.reference.url):
         yield "both sides are one server, so the effect check measures only its noise"
     backends = [found.backend for found in (theirs, ours) if found and found.backend]
     if len(set(backends)) == 2 and plan.terms.formats_differ:

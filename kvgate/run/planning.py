@@ -1,6 +1,8 @@
 """Turn a cell into a frozen plan. A run follows that plan, and `kvgate plan` prints it."""
 
 import math
+import random
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +11,7 @@ from kvgate.profiles.schema import Arm
 from kvgate.run.baselines import Baseline
 from kvgate.run.cell_baselines import CellBaselines
 from kvgate.run.selection import CellSpec, Selection
+from kvgate.run.sides import can_stand_in, check_against_itself, is_against_itself
 from kvgate.servers.attestation import storage
 from kvgate.stats.paired import minimum_items
 from kvgate.workloads.assertions import PlainTest
@@ -33,6 +36,14 @@ class CellPlan(CellSpec):
     """Set if its scores serve in place of measuring the reference."""
     updates: tuple[Arm, ...]
     """The arms whose baselines a PASS replaces."""
+    order: Sequence[int]
+    """The index of the item at each place. Schedules count in places."""
+    remarks: tuple[str, ...]
+    is_blind: bool
+    """A fault of this build is on both sides, and its baseline cannot show that either."""
+
+    def item_id(self, place: int) -> str:
+        return self.workload.item_id(self.order[place])
 
 
 def plan_cell(selection: Selection, spec: CellSpec, cells_in_run: int) -> CellPlan:
@@ -47,13 +58,25 @@ def plan_cell(selection: Selection, spec: CellSpec, cells_in_run: int) -> CellPl
             f"the profile {profile.name} requires a baseline, and {baselines.path(spec.arm)} does "
             "not exist. Measure it with --update-baselines, and commit it."
         )
-    has_reference = _has_reference(selection, spec, has_baseline=bool(own or updating))
+    own = None if updating else own
     is_live = _reference_is_live(selection, spec)
     theirs = None if is_live else baselines.read(spec.reference)
-    own = None if updating else own
+    remarks = []
+    is_own_bar = _is_own_reference(selection, spec) and not spec.request.timed
+    if (bar := own if is_own_bar else theirs) and not can_stand_in(bar, spec):
+        made = bar.provenance
+        remarks.append(
+            f"the baseline of {bar.arm} is not used as the reference: it was recorded on "
+            f"another server (engine {made.engine}, KV dtype {made.kv_dtype or 'unverified'})"
+        )
+        own, theirs = None if is_own_bar else own, None
+    has_reference = _has_reference(selection, spec, has_baseline=bool(own or updating))
+    against_itself = has_reference and not theirs and is_against_itself(selection, spec)
+    if against_itself:
+        check_against_itself(selection, spec, own)
 
     sides = [spec.reference, spec.arm] if has_reference and not theirs else [spec.arm]
-    updates = [spec.arm] if is_live or theirs else [spec.arm, spec.reference]
+    updates = _updates(selection, spec, baselines, records_reference=not (is_live or theirs))
     terms = Terms(
         reference=spec.request.control or (spec.reference.name if has_reference else None),
         baseline_items=_items_held(spec, own),
@@ -63,6 +86,7 @@ def plan_cell(selection: Selection, spec: CellSpec, cells_in_run: int) -> CellPl
         formats_differ=storage(spec.arm.kv) != storage(spec.reference.kv),
         named_reference=selection.names_reference,
         starts=_starts(selection, spec),
+        floor_is_met=theirs is not None and theirs.count >= spec.workload.budget,
     )
     return CellPlan(
         **vars(spec),
@@ -74,7 +98,10 @@ def plan_cell(selection: Selection, spec: CellSpec, cells_in_run: int) -> CellPl
         has_reference=has_reference,
         own_baseline=own,
         reference_baseline=theirs,
-        updates=tuple(updates) if updating and spec.request.baselines else (),
+        updates=updates,
+        order=_order(spec),
+        remarks=tuple(remarks),
+        is_blind=against_itself and spec.request.needs_reference,
     )
 
 
@@ -127,6 +154,30 @@ def running_order(selection: Selection, spec: CellSpec) -> tuple[Any, ...]:
         bool(spec.reference.variant),
         spec.request.timed,
     )
+
+
+def _updates(
+    selection: Selection, spec: CellSpec, baselines: CellBaselines, *, records_reference: bool
+) -> tuple[Arm, ...]:
+    if not (selection.flags.update and spec.request.baselines):
+        return ()
+    if held := baselines.would_shrink(spec.arm):
+        raise MeasurementError(
+            f"the baseline {baselines.path(spec.arm)} has {held} items, and this update would cut "
+            f"it to {spec.workload.budget}. Leave out --kv-items, or lower the profile's budget."
+        )
+    if records_reference and not baselines.would_shrink(spec.reference):
+        return spec.arm, spec.reference
+    return (spec.arm,)
+
+
+def _order(spec: CellSpec) -> Sequence[int]:
+    """An early stop needs a random order. Only kvgate's own items are known to come in one."""
+    workload = spec.workload
+    if type(workload).item.__module__.startswith("kvgate."):
+        return range(workload.budget)
+    rng = random.Random(f"{workload.settings.seed}/{workload.name}/order")
+    return rng.sample(range(workload.budget), workload.budget)
 
 
 def _schedule(selection: Selection, spec: CellSpec) -> str:

@@ -9,9 +9,11 @@ from typing import Any
 
 from kvgate.core import InputError, Model, suggest, validate
 from kvgate.core.files import typed_path
+from kvgate.core.text import remember_secret
 from kvgate.profiles import finding
 from kvgate.profiles.loading import read_profile
 from kvgate.profiles.schema import Arm, Profile, base_url
+from kvgate.servers.endpoint import is_one_server
 from kvgate.servers.engines import ENGINES
 from kvgate.workloads import WORKLOADS
 from kvgate.workloads.assertions import PlainTest
@@ -77,6 +79,11 @@ class Selection:
         self.profile_flag = path.stem if self.is_built_in else os.path.relpath(path, folder)
         self.model = Model(flags.model) if flags.model else Model(profile.model, profile.revision)
         self.baselines = _folder(folder, flags.baselines, "--kv-baselines") or root / "baselines"
+        if flags.baselines is not None and not (flags.update or self.baselines.is_dir()):
+            raise InputError(
+                f"--kv-baselines={flags.baselines}: that folder does not exist, so no regression "
+                "check would be made. Correct it, or record baselines with --update-baselines."
+            )
         self.report = _folder(folder, flags.report, "--kv-report")
         self.names_reference = flags.ref is not None or flags.ref_url is not None
         self._items = _numbers(flags.items, "--kv-items")
@@ -86,6 +93,8 @@ class Selection:
         for arm in profile.arms.values():
             self._arm(arm.reference, f"{profile.where}: arms.{arm.name}.reference")
         self.pairs = self._pairs()
+        for name in {arm.api_key_env for pair in self.pairs for arm in pair if arm.api_key_env}:
+            remember_secret(os.environ.get(name, "").strip())  # before any server can log it
         self.left_out: dict[str, set[str]] = defaultdict(set)
         """For each gate, why some of its cells were."""
         self.newer_cells: dict[str, set[str]] = defaultdict(set)
@@ -181,7 +190,7 @@ class Selection:
                 )
             reference = _at(reference, flags.ref_url, "--kv-ref-url")
             arm = _at(arm, flags.url, "--kv-url")
-            if arm.url and arm.url == reference.url and arm.kv != reference.kv:
+            if is_one_server(arm.url, reference.url) and arm.kv != reference.kv:
                 raise InputError(
                     f"{arm.name} and its reference {reference.name} have the same URL, and one "
                     "server cannot run both. Give the reference's own with --kv-ref-url."

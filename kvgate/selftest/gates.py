@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kvgate.core import CellResult, MeasurementError, files, read_results
+from kvgate.profiles.schema import PROFILE_VERSION
 from kvgate.run.selection import Flags, Selection
 from kvgate.run.suite import shipped_gates
 from kvgate.selftest.lanes import Lanes
@@ -13,6 +14,7 @@ from kvgate.stats.verdict import Verdict
 from kvgate.workloads import WORKLOADS
 
 PROFILE = Path(__file__).with_name("profile.toml")
+SHIPPED = "cpu"
 ARM = "int4_kivi"
 
 
@@ -29,18 +31,28 @@ class Gates:
         self.cells = {spec.workload.name: spec for spec in specs}
 
     def write_profile(self, fault: str | None) -> None:
+        self._write_profile(self.profile(fault), "selftest", str(PROFILE), fault)
+
+    def _write_profile(self, path: Path, name: str, parent: str, fault: str | None) -> None:
         """The arm gets the fault as a flag of its server. Nothing else in the profile differs."""
         lines = [
-            "version = 1",
-            'name = "selftest"',
-            f"extends = {json.dumps(str(PROFILE), ensure_ascii=False)}",
+            f"version = {PROFILE_VERSION}",
+            f'name = "{name}"',
+            f"extends = {json.dumps(parent, ensure_ascii=False)}",
             f'server.env.OMP_NUM_THREADS = "{self._lanes.threads}"',
             *([f'arms.{ARM}.args = ["--fault", "{fault}"]'] if fault else []),
         ]
-        files.write_atomically(self.profile(fault), "\n".join(lines) + "\n")
+        files.write_atomically(path, "\n".join(lines) + "\n")
 
     def profile(self, fault: str | None) -> Path:
         return self._folder / (fault or "control") / "kvgate.toml"
+
+    def run_unaimed(self, fault: str) -> list[CellResult]:
+        """Run the whole suite on the shipped profile, with no baselines, until a cell is red."""
+        profile = self._folder / f"{fault} unaimed" / "kvgate.toml"
+        self._write_profile(profile, "unaimed", SHIPPED, fault)
+        cells = self._pytest(profile, "suite", ["-x"])
+        return [cell for cell in cells if cell.error != CellResult.UNFINISHED]
 
     def run(self, fault: str | None, cells: Sequence[str]) -> list[CellResult]:
         """Run accuracy cells, or else timing cells, in one pytest."""
@@ -50,7 +62,7 @@ class Gates:
         is_timing = specs[0].request.timed
         flags = ["-k", " or ".join(map(_keywords, cells)), *["--kv-ref=main"] * is_timing]
         name = cells[0] if len(cells) == 1 else "perf" if is_timing else "quality"
-        results = self._pytest(fault, name, flags)
+        results = self._pytest(self.profile(fault), name, flags)
         if sorted(result.cell for result in results) != sorted(cells):
             raise MeasurementError(f"pytest ran other cells than {', '.join(cells)}.")
         return results
@@ -60,7 +72,8 @@ class Gates:
         with self._recording:
             if self._has_baseline:
                 return
-            (cell,) = self._pytest(None, "baseline", ["-m", "drift", "--kv-update-baselines"])
+            flags = ["-m", "drift", "-k", "not far-", "--kv-update-baselines"]
+            (cell,) = self._pytest(self.profile(None), "baseline", flags)
             if cell.verdict is not Verdict.PASS:
                 raise MeasurementError(
                     f"the healthy arm's {cell.cell} is {cell.verdict.name}, so it has no baseline. "
@@ -68,18 +81,19 @@ class Gates:
                 )
             self._has_baseline = True
 
-    def _pytest(self, fault: str | None, name: str, flags: list[str]) -> list[CellResult]:
-        report = self.profile(fault).with_name(name)
+    def _pytest(self, profile: Path, name: str, flags: list[str]) -> list[CellResult]:
+        report = profile.with_name(name)
         results = report / "results.json"
         log = report / "pytest.log"
         files.write_atomically(log, "")
+        (self._folder / "baselines").mkdir(exist_ok=True)
         results.unlink(missing_ok=True)
         command = [
             *(sys.executable, "-P", "-m", "pytest", *map(str, shipped_gates()), *flags),
             # Nothing of the repository that it is run in may change what is measured.
             *("-c", os.devnull, "--noconftest", "-p", "no:cacheprovider", "--color=no"),
             f"--rootdir={self._folder}",
-            f"--kv-profile={self.profile(fault)}",
+            f"--kv-profile={profile}",
             f"--kv-baselines={self._folder / 'baselines'}",
             f"--kv-report={report}",
         ]

@@ -3,6 +3,7 @@
 from typing import Any
 
 from kvgate.core import CellResult, one_line, table
+from kvgate.selftest.gates import SHIPPED
 from kvgate.selftest.trials import Findings, Trial
 from kvgate.selftest.usual import NEEDLES
 from kvgate.stats.verdict import Verdict
@@ -33,11 +34,21 @@ def as_text(found: Findings, seconds: float) -> str:
             table(_COLUMNS, rows),
             f"Seconds include server starts. The usual practice is {NEEDLES} needles, green within "
             f"5 points of full precision's {found.reference_needles}/{NEEDLES}.",
+            *map(_unaimed, found.unaimed),
             *map(one_line, problems),
             f"selftest: {'PASS' if found.passed else 'FAIL'} in {seconds / 60:.1f} min: the gates "
             f"caught {caught} of {len(found.faults)}, the usual practice {usually}, and the "
             f"control {'passed' if found.control.is_right else 'did NOT pass'}.",
         ]
+    )
+
+
+def _unaimed(trial: Trial) -> str:
+    last = trial.cells[-1]
+    outcome = f"{last.cell} is {last.verdict.name} on {last.items} items"
+    return one_line(
+        f"Unaimed, the {SHIPPED} profile {'caught' if trial.is_right else 'MISSED'} {trial.fault}: "
+        f"{outcome}, after {len(trial.cells) - 1} green cells and {_cost(trial.cells)[1]} s in all."
     )
 
 
@@ -53,10 +64,13 @@ def _cost(cells: list[CellResult]) -> list[str]:
 
 
 def as_json(found: Findings, seconds: float) -> dict[str, Any]:
-    def described(trial: Trial) -> dict[str, Any]:
+    def cells(trial: Trial) -> list[dict[str, Any]]:
         fields = {"cell", "verdict", "items", "seconds", "error"}
+        return [cell.model_dump(mode="json", include=fields) for cell in trial.cells]
+
+    def described(trial: Trial) -> dict[str, Any]:
         return {
-            "cells": [cell.model_dump(mode="json", include=fields) for cell in trial.cells],
+            "cells": cells(trial),
             "usual": {"needles": trial.needles, "green": found.is_usually_green(trial)},
         }
 
@@ -68,5 +82,9 @@ def as_json(found: Findings, seconds: float) -> dict[str, Any]:
             for each in found.faults
         ],
         "control": {"passed": found.control.is_right, **described(found.control)},
+        "unaimed": [
+            {"fault": each.fault, "caught": each.is_right, "cells": cells(each)}
+            for each in found.unaimed
+        ],
         "reference_needles": found.reference_needles,
     }

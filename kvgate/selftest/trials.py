@@ -14,6 +14,7 @@ from kvgate.stats.verdict import Verdict
 from kvgate.workloads import WORKLOADS
 
 _REFERENCE = "auto"
+UNAIMED = "late-decode"
 
 
 @dataclass(frozen=True)
@@ -48,10 +49,12 @@ class Findings:
     faults: list[Trial]
     control: Trial
     reference_needles: int
+    unaimed: list[Trial]
+    """On the shipped profile, up to the first red cell."""
 
     @property
     def passed(self) -> bool:
-        return all(trial.is_right for trial in [*self.faults, self.control])
+        return all(trial.is_right for trial in [*self.faults, self.control, *self.unaimed])
 
     def is_usually_green(self, trial: Trial) -> bool:
         return usual.is_green(trial.needles, self.reference_needles)
@@ -83,20 +86,27 @@ class Selftest:
         self._gates = Gates(folder, self._lanes)
         self._results: dict[str | None, dict[str, CellResult]] = {}
         self._needles: dict[tuple[str | None, str], int] = {}
+        self._unaimed: list[Trial] = []
 
-    def run(self, names: Sequence[str], *, every_cell: bool) -> Findings:
+    def run(self, names: Sequence[str], *, every_cell: bool, unaimed: Sequence[str]) -> Findings:
         everything = list(self._gates.cells)
         for fault in (None, *names):
             self._gates.write_profile(fault)
             self._results[fault] = {}
         aimed = {name: everything if every_cell else [str(FAULTS[name].cell)] for name in names}
         sides = [(None, _REFERENCE), (None, ARM), *((name, ARM) for name in names)]
-        self._measure(aimed, [partial(self._usual, *side) for side in sides])
+        needles = [partial(self._usual, *side) for side in sides]
+        self._measure(aimed, needles, [partial(self._suite, name) for name in unaimed])
         self._measure({name: everything for name in names if not self._trial(name).catches})
         faults = [self._trial(name) for name in names]
-        return Findings(faults, self._trial(None), self._needles[None, _REFERENCE])
+        return Findings(faults, self._trial(None), self._needles[None, _REFERENCE], self._unaimed)
 
-    def _measure(self, plan: Mapping[str, Sequence[str]], needles: Sequence[Job] = ()) -> None:
+    def _measure(
+        self,
+        plan: Mapping[str, Sequence[str]],
+        needles: Sequence[Job] = (),
+        suites: Sequence[Job] = (),
+    ) -> None:
         # A catch means something only if the same cell is green without the fault.
         control = [cell for cell in self._gates.cells if any(cell in own for own in plan.values())]
         jobs: dict[bool, list[Job]] = {False: [], True: []}
@@ -106,13 +116,18 @@ class Selftest:
                 if chosen := [c for c in new if self._gates.cells[c].request.timed == is_timing]:
                     queue.append(partial(self._gate, fault, chosen))
         # The reference's needles go first, since they show soonest if no server can start.
-        self._lanes.run([*needles[:1], *jobs[False], *needles[1:]])
+        self._lanes.run([*needles[:1], *suites, *jobs[False], *needles[1:]])
         self._lanes.run(jobs[True], alone=True)
 
     def _gate(self, fault: str | None, cells: Sequence[str]) -> None:
         for result in self._gates.run(fault, cells):
             self._results[fault][result.cell] = result
             self._progress(f"{fault or 'control'}: {result.cell} is {result.verdict.name}")
+
+    def _suite(self, fault: str) -> None:
+        cells = self._gates.run_unaimed(fault)
+        self._unaimed.append(Trial(fault, cells, needles=0))
+        self._progress(f"{fault}, unaimed: {cells[-1].cell} is {cells[-1].verdict.name}")
 
     def _usual(self, fault: str | None, arm: str) -> None:
         found = usual.needles_found(self._gates.profile(fault), arm, self._lanes.check)

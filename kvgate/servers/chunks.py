@@ -3,11 +3,10 @@
 import asyncio
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from kvgate.core import MeasurementError
-from kvgate.servers.logs import read_log
+from kvgate.servers.logs import ServerLog
 from kvgate.servers.replies import Reply
 
 Chunks = list[tuple[int, float]]
@@ -63,17 +62,17 @@ class IterationLog(ChunkRecords):
 
     flush = _FLUSH
 
-    def __init__(self, log: Path) -> None:
+    def __init__(self, log: ServerLog) -> None:
         self._log = log
-        self._start = log.stat().st_size
+        self._start = log.size
 
     @property
     def may_be_waits(self) -> bool:
-        return _GPU_TIMED not in read_log(self._log)
+        return _GPU_TIMED not in self._log.read()
 
     async def read(self, reply: Reply) -> Chunks:
         for _ in range(int(_PATIENCE_S / _POLL_S)):
-            text = self._since_start()
+            text = self._log.read(self._start)
             lines = [line for line in _ITERATION.findall(text) if _is_chunk(line[0])]
             if any(not ms for _, _, ms in lines):
                 return []  # vLLM omits the time on Ray, and from 0.35 on CPU
@@ -90,11 +89,6 @@ class IterationLog(ChunkRecords):
         if not steps:
             return logged
         return steps if self.by_step_timer else []  # beside the timer, the log's times are waits
-
-    def _since_start(self) -> str:
-        with self._log.open("rb") as file:
-            file.seek(self._start)
-            return file.read().decode(errors="replace")
 
 
 def _is_chunk(tokens: str) -> bool:

@@ -2,14 +2,16 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Awaitable, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
 import httpx2
+import tenacity
 
 from kvgate.core import MeasurementError, one_line, redact
-from kvgate.servers import wire_clock
+from kvgate.servers import bounded, busy, wire_clock
+from kvgate.servers.dialect import Body
 from kvgate.servers.endpoint import json_object
 from kvgate.servers.replies import ErrorFrame, Reply, error_message, final_answer
 from kvgate.servers.server import Server
@@ -22,6 +24,8 @@ GREEDY = {
     "presence_penalty": 0,
     "repetition_penalty": 1,
 }
+_FRAMES_A_TOKEN = 4
+_SPARE_FRAMES = 1000
 T = TypeVar("T")
 
 
@@ -37,9 +41,10 @@ class RequestError(MeasurementError):
 
 
 class Client:
-    """Sends requests to one server. Every failure raises, and nothing is retried."""
+    """Sends requests to one server. Every failure raises."""
 
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: Server, *, may_retry: bool = False) -> None:
+        """With `may_retry`, a request that a shared server turns away as busy is sent again."""
         arm = server.arm
         endpoint = server.endpoint
         self.name = arm.key
@@ -51,12 +56,15 @@ class Client:
         self._timeout = arm.request_timeout
         self._extra_body = arm.extra_body
         self._dialect = server.dialect
+        self._patience = endpoint.patience if may_retry else 0
+        self.retries = 0
         # Not the openai package: engines pin releases of it that share no way to send raw bytes.
         self._http = httpx2.AsyncClient(
             base_url=endpoint.url,
             headers={
                 "Authorization": f"Bearer {endpoint.key or 'none'}",
                 "Content-Type": "application/json",
+                **bounded.UNCOMPRESSED,
             },
             timeout=None,
             # No cap: waiting for a connection would read as server latency. Idle ones expire
@@ -97,21 +105,39 @@ class Client:
 
     async def post(self, route: str, body: dict[str, Any]) -> Any:
         """Return the JSON from one of an engine's own routes, given from the server's root."""
-        async with self._checking(self._timeout):
-            return await self._json(route, {"model": self._model} | body)
+        return await self._try(self._json, route, {"model": self._model} | body, self._timeout)
 
     async def _send(self, route: str, fields: dict[str, Any], timeout: float) -> Reply:
         body = {"model": self._model, **GREEDY, **self._extra_body, **fields}
-        async with self._checking(timeout):
-            if body.get("stream"):
-                reply = await self._stream(route, body)
-            else:
-                reply = self._read(Reply(), await self._json(route, body))
+        if body.get("stream"):
+            reply = await self._try(self._stream, route, body, timeout)
+        else:
+            reply = self._read(Reply(), await self._try(self._json, route, body, timeout))
         if reply.finish not in ("stop", "length"):
             raise self.invalid(f"did not finish its reply (finish_reason is {reply.finish!r})")
+        if reply.completion_tokens == 0 and not reply.text and body["max_tokens"]:
+            raise self.invalid("sent not even an end token: usage.completion_tokens is 0")
         reply.cached_tokens = self._dialect.cached_tokens(body, reply.cached_tokens)
         reply.text = redact(reply.text.encode(errors="replace").decode())
         return reply
+
+    async def _try(
+        self, send: Callable[[str, Body], Awaitable[T]], route: str, body: Body, timeout: float
+    ) -> T:
+        async def once() -> T:
+            async with self._checking(timeout):
+                return await send(route, body)
+
+        try:
+            if not self._patience:
+                return await once()
+            return await tenacity.AsyncRetrying(**busy.policy(self._patience, self._count))(once)
+        except busy.Busy as error:
+            fix = ". It stays busy: lower server.concurrency, or try later" * bool(self._patience)
+            raise self.invalid(f"answered HTTP {error.status}: {error}{fix}") from None
+
+    def _count(self) -> None:
+        self.retries += 1
 
     @asynccontextmanager
     async def _checking(self, timeout: float) -> AsyncIterator[None]:
@@ -123,6 +149,8 @@ class Client:
                 f"timed out after {timeout:g} s. If it is only slow, raise server.request_timeout",
                 hung=True,
             ) from None
+        except bounded.TooLong as error:
+            raise self.invalid(f"sent {error}. It must honour max_tokens", hung=True) from None
         except httpx2.SSEError as error:
             raise self._malformed(str(error)) from None
         except httpx2.HTTPError as error:
@@ -141,12 +169,15 @@ class Client:
         content = json.dumps(self._dialect.body(body), separators=(",", ":"), default=str)
         headers = self._dialect.headers(body)
         async with self._http.stream("POST", route, content=content, headers=headers) as response:
+            bounded.bound(response)
             if response.is_success:
                 yield response
                 return
             await response.aread()
         status = response.status_code
         cause = error_message(json_object(response.text) or response.text)
+        if status in busy.BUSY:
+            raise busy.Busy(response, cause)
         hint = ". Set KVGATE_API_KEY to its key" if status in (401, 403) else ""
         raise self.invalid(f"answered HTTP {status}: {cause}{hint}", refused=status < 500)
 
@@ -164,6 +195,13 @@ class Client:
             async for event in httpx2.EventSource(response):
                 if event.data not in ("", "[DONE]"):
                     self._read(reply, json.loads(event.data), wire_clock.seconds())
+                # A token can come as several frames, with a role, its reasoning or its finish.
+                if len(reply.frame_times) > _FRAMES_A_TOKEN * body["max_tokens"] + _SPARE_FRAMES:
+                    raise self.invalid(
+                        f"sent {len(reply.frame_times):,} frames for {body['max_tokens']} tokens, "
+                        "and no end. It must honour max_tokens",
+                        hung=True,
+                    )
         return reply
 
     def _read(self, reply: Reply, data: object, seconds: float | None = None) -> Reply:

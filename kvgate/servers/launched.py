@@ -73,7 +73,6 @@ class LaunchedServer(Server):
         needs: Needs = NO_NEEDS,
     ) -> None:
         super().__init__(arm)
-        self.log = log
         self.amendments: list[str] = []
         self._engine = ENGINES[arm.engine]
         self._source = _declared_source(arm)
@@ -88,14 +87,17 @@ class LaunchedServer(Server):
         command[0] = _program(arm, command[0], env)
         # It starts in an empty folder, since a checkout's `vllm/` would shadow the import.
         self._folder = Path(tempfile.mkdtemp(prefix="kvgate-server-"))
+        self._closing = contextlib.ExitStack()
+        self._closing.callback(shutil.rmtree, self._folder, ignore_errors=True)
         self._witness = SourceWitness(self._engine.package or "", self._folder)
         try:
-            log.parent.mkdir(parents=True, exist_ok=True)
-            self._process = ServerProcess(
-                command, self._witness.environment(env), self._folder, log
-            )
+            self.log = logs.ServerLog(log)
+            self._closing.callback(self.log.close)
+            hooked = self._witness.environment(env)
+            self._process = ServerProcess(command, hooked, self._folder, self.log.raw)
+            self._closing.callback(self._process.stop)
         except OSError as error:
-            shutil.rmtree(self._folder, ignore_errors=True)
+            self.stop()
             raise MeasurementError(f"the server for {arm.key} cannot be started: {error}") from None
         try:
             card = self._wait_until_ready(tick)
@@ -128,10 +130,7 @@ class LaunchedServer(Server):
         return survey(self.arm)
 
     def stop(self) -> None:
-        self._process.stop()
-        shutil.rmtree(self._folder, ignore_errors=True)
-        with contextlib.suppress(OSError):
-            logs.redact_log(self.log)
+        self._closing.close()
 
     def _wait_until_ready(self, tick: Callable[[], None]) -> dict[str, object]:
         deadline = time.monotonic() + self.arm.startup_timeout
@@ -140,7 +139,7 @@ class LaunchedServer(Server):
             if self._is_serving() and (card := self.endpoint.models().get(self.endpoint.model)):
                 return card
             if cause := self.post_mortem(patience=0.1):
-                log = logs.read_log(self.log)
+                log = self.log.read()
                 if amendment := self._engine.amend(self.arm, log):
                     raise Refused(cause, amendment)
                 fix = self._engine.explain_death(self.arm, log, self._formats())
@@ -161,7 +160,7 @@ class LaunchedServer(Server):
 
     def attest(self, card: dict[str, object], model: Model, env: dict[str, str]) -> Attestation:
         self._check_source(ready=True)
-        facts = self._engine.facts(self.endpoint, logs.read_log(self.log))
+        facts = self._engine.facts(self.endpoint, self.log.read())
         found = Attestation(engine=self.arm.engine, flags=_storable_flags(self.arm))
         found = found.with_facts(card_facts(card)).with_facts(facts | self._witness.facts())
         if found.model not in (None, model.name):
@@ -196,8 +195,8 @@ class LaunchedServer(Server):
             self._witness.check(self.arm.key, self._source, ready=ready)
 
     def _with_log(self, problem: str) -> str:
-        cause = logs.cause_in(logs.read_log(self.log, tail=True))
-        return f"{problem}. Its log says:\n{cause}\nThe whole log is {self.log}"
+        cause = logs.cause_in(self.log.tail())
+        return f"{problem}. Its log says:\n{cause}\nThe whole log is {self.log.path}"
 
 
 def _executable(arm: Arm) -> list[str]:

@@ -1,12 +1,17 @@
 """A server's log: its real cause of death, and keeping keys out of it."""
 
+import contextlib
+import os
 import re
+import tempfile
+import threading
 from pathlib import Path
 
 from kvgate.core import one_line, redact
 from kvgate.core.files import MIB
 
 _READ_LIMIT = 8 * MIB
+_COPY_EVERY_S = 0.25
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _PREFIX = re.compile(r"^(\([^)]*pid=\d+\) ?)?((ERROR|CRITICAL) [\d-]+ [\d:.]+ \[[^]]*\] ?)?")
 _ERROR = re.compile(r"^[\w.]*(Error|Exception)\b|^[\w -]{0,40}: error: |^Fatal Python error")
@@ -14,11 +19,53 @@ _ERROR = re.compile(r"^[\w.]*(Error|Exception)\b|^[\w -]{0,40}: error: |^Fatal P
 _ECHO = re.compile(r"root cause|EngineDeadError|Engine ?[Cc]ore .*(failed|died)|CancelledError")
 
 
-def read_log(path: Path, *, tail: bool = False) -> str:
-    with path.open("rb") as file:
-        if tail:
-            file.seek(max(0, path.stat().st_size - _READ_LIMIT))
-        return _COLOUR.sub("", file.read(_READ_LIMIT).decode(errors="replace"))
+class ServerLog:
+    """The server writes to a file that has no name, and a thread copies that to `path`.
+
+    Keys are removed on the way, so however a run ends, no file is left with one.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self.raw = tempfile.TemporaryFile("ab+", dir=path.parent)  # noqa: SIM115
+        self._clean = path.open("x", encoding="utf-8")
+        self._copied = 0
+        self._closing = threading.Event()
+        self._copier = threading.Thread(target=self._keep_copying, daemon=True)
+        self._copier.start()
+
+    @property
+    def size(self) -> int:
+        return os.fstat(self.raw.fileno()).st_size
+
+    def read(self, start: int = 0) -> str:
+        data = os.pread(self.raw.fileno(), min(_READ_LIMIT, self.size - start), start)
+        return _COLOUR.sub("", data.decode(errors="replace"))
+
+    def tail(self) -> str:
+        return self.read(max(0, self.size - _READ_LIMIT))
+
+    def close(self) -> None:
+        self._closing.set()
+        self._copier.join()
+        self.raw.close()
+
+    def _keep_copying(self) -> None:
+        with contextlib.suppress(OSError), self._clean:
+            while not self._closing.wait(_COPY_EVERY_S):
+                self._copy(ended=False)
+            self._copy(ended=True)
+
+    def _copy(self, *, ended: bool) -> None:
+        """Only whole lines are copied, since half of a key would not be seen as one."""
+        while data := os.pread(self.raw.fileno(), MIB, self._copied):
+            whole = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+            if not (whole or ended or len(data) == MIB):
+                break
+            self._copied += whole or len(data)
+            self._clean.write(redact(data[: whole or None].decode(errors="replace")))
+        self._clean.flush()
 
 
 def cause_in(log: str) -> str:
@@ -31,14 +78,3 @@ def cause_in(log: str) -> str:
         chosen += lines[number : number + (3 if "validation error" in lines[number] else 1)]
     shown = dict.fromkeys(chosen or lines[-5:] or ["(the log is empty)"])
     return "\n".join(f"  | {one_line(line, 600)}" for line in shown)
-
-
-def redact_log(path: Path) -> None:
-    scratch = path.with_suffix(".tmp")
-    with (
-        path.open(encoding="utf-8", errors="replace") as raw,
-        scratch.open("w", encoding="utf-8") as clean,
-    ):
-        while lines := raw.readlines(MIB):
-            clean.write(redact("".join(lines)))
-    scratch.replace(path)

@@ -62,7 +62,8 @@ class Pool:
     def post_mortem(self, key: str, *, hung: bool) -> str | None:
         """After a failed request: say why the server died, and replace a dead or hung one."""
         server = self.running.get(key)
-        if server is None:
+        if server is None or server.arm.url:
+            self.running.pop(key, None)  # it may come back as another, so it is attested again
             return None
         sick = hung or server.endpoint.get("/health", timeout=2)[0] not in (200, 404)
         # vLLM takes some seconds to exit after its engine has died.

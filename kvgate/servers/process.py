@@ -1,4 +1,5 @@
 import contextlib
+import fcntl
 import os
 import signal
 import socket
@@ -6,6 +7,7 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import IO
 
 _GUARD = Path(__file__).with_name("guard.py")
 _STOP_S = 60
@@ -21,18 +23,21 @@ class ServerProcess:
     """A server's process, in a group of its own that cannot outlive this one."""
 
     def __init__(
-        self, command: Sequence[str], env: Mapping[str, str], folder: Path, log: Path
+        self, command: Sequence[str], env: Mapping[str, str], folder: Path, output: IO[bytes]
     ) -> None:
-        # The guard comes first, so that there is no moment when the server has none.
-        self._guard = subprocess.Popen(
-            [sys.executable, "-P", str(_GUARD), str(os.getpid())],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            process_group=0,
-        )
+        watched, self._lifeline = os.pipe()
         try:
-            with log.open("xb") as output:
+            # The guard comes first, so that there is no moment when the server has none.
+            self._guard = subprocess.Popen(
+                [sys.executable, "-P", str(_GUARD), str(os.getpid())],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                process_group=0,
+                pass_fds=[self._lifeline],
+            )
+            _kill_on_hang_up(watched, self._guard.pid)
+            try:
                 self._server = subprocess.Popen(
                     command,
                     env=env,
@@ -41,10 +46,14 @@ class ServerProcess:
                     stdout=output,
                     stderr=subprocess.STDOUT,
                     process_group=self._guard.pid,
+                    pass_fds=[watched],
                 )
-        except OSError:
-            self._guard.communicate(b"")
-            raise
+            except OSError:
+                self._guard.communicate(b"")
+                os.close(self._lifeline)
+                raise
+        finally:
+            os.close(watched)
 
     def ending(self, patience: float = 0) -> str | None:
         """Say how the server ended, or None if it still runs after `patience` seconds."""
@@ -63,7 +72,19 @@ class ServerProcess:
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.killpg(self._guard.pid, signal.SIGKILL)
                 self._guard.wait()
+            os.close(self._lifeline)
             self.ending(patience=5)
+
+
+def _kill_on_hang_up(pipe: int, group: int) -> None:
+    """Have Linux kill the group once nobody holds the pipe's other end.
+
+    Only this process and the guard do, so it acts when both are killed at once.
+    """
+    with contextlib.suppress(AttributeError, OSError):  # elsewhere, the guard alone must do
+        fcntl.fcntl(pipe, fcntl.F_SETOWN, -group)
+        fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
 
 
 def _signal_name(number: int) -> str:

@@ -21,7 +21,7 @@ class UrlServer(Server):
     def __init__(self, arm: Arm, url: str, model: Model) -> None:
         super().__init__(arm)
         self._model = model
-        endpoint = Endpoint(url, model.name)
+        endpoint = Endpoint(url, model.name, patience=arm.request_timeout)
         endpoint = replace(endpoint, key=_api_key(arm, endpoint))
         status, text = endpoint.get("/v1/models")
         if status in (0, 401, 403):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
@@ -83,6 +84,10 @@ class Workload(Scheduled, ABC, Generic[S]):
     async def grade(self, item: Item, seen: Observation) -> Observation:
         """Finish an observation while the next request runs. The item's prompt is gone by now."""
         return seen
+
+    def is_repeat(self, before: Observation, now: Observation) -> bool:
+        """Say whether one unchanged server could have given both, for an item that is resumed."""
+        return math.isclose(before.value, now.value, rel_tol=0.1)
 
     def observe(self, arm: Arm) -> Observation:
         """Take the one observation of a workload that needs no server."""

@@ -132,3 +132,39 @@ def test_the_bootstrap_agrees_with_plain_resampling(count, digits):
     values = (source.normal(0, 0.01, count) - (source.random(count) < 0.02)).round(digits)
     plain = np.quantile(source.choice(values, (10_000, count)).mean(axis=1), [0.025, 0.975])
     assert bootstrap_interval(values) == pytest.approx(plain, abs=0.04 * (plain[1] - plain[0]))
+
+
+def test_a_run_that_died_does_not_pass_on_what_it_finished(compare):
+    whole = rows([1] * 600)
+    code, text = compare(whole, whole[:200])
+    assert (code, "use --allow-unpaired" in text) == (1, True)
+    assert compare(whole[:200], whole)[0] == 1
+    assert compare(whole, whole[:200], "--allow-unpaired")[0] == 0
+    assert compare(whole, whole[:595])[0] == 0
+    assert compare(whole, rows([0] * 200), "--json")[1]["verdict"] == "fail"
+
+
+@pytest.mark.parametrize("field", ["epoch", "repeat", "seed"])
+def test_an_ids_tries_are_averaged_and_count_once(compare, field):
+    tries = [row for n, s in enumerate([0, 0.5, 1, 1]) for row in rows([s] * 100, **{field: n})]
+    header = f"id,score,{field}\n"
+    lines = [f"{row['id']},{row['score']},{row[field]}\n" for row in tries]
+    Path("b.csv").write_text(header + "".join(lines))
+    for side in (tries, tries[::-1], "b.csv"):
+        pooled = compare(rows([1] * 100), side, "--json")[1]["cells"][-1]
+        assert (pooled["candidate"]["mean"], pooled["n"], pooled["verdict"]) == (0.625, 100, "fail")
+
+
+@pytest.mark.parametrize(
+    ("more", "mean"),
+    [
+        ([{"epoch": 2, "error": "timeout"}], None),
+        ([{"epoch": 2, "error": "timeout"}, {"epoch": 3, "score": 0}], None),
+        ([{"epoch": 2, "error": "timeout"}, {"epoch": 2, "score": 0}], 0.5),
+        ([{"epoch": 2, "error": "timeout"}, {"score": 0}], 0.5),
+        ([{"error": "timeout"}, {"epoch": 2, "score": 0}], 0.5),
+    ],
+)
+def test_only_a_retry_of_that_try_mends_its_error(compare, more, mean):
+    tries = [{"id": 0, **row} for row in [{"epoch": 1, "score": 1}, *more]]
+    assert compare(rows([1]), tries, "--json")[1]["cells"][-1]["candidate"]["mean"] == mean

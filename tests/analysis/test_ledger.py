@@ -120,3 +120,19 @@ def test_two_ledgers_are_refused(ledger):
 def test_the_report(ledger, snapshot):
     rows = [*solo(1), batch({"\x1b[2J": 8192}, ms=320)]
     assert ledger(rows, "--samples=2")[1] == snapshot
+
+
+@pytest.mark.parametrize(
+    ("real", "end", "verdict"),
+    [
+        (21, 0.531, "pass"),
+        (21, 0.996, "inconclusive"),
+        (486, 0.996, "inconclusive"),
+        (99, 0.996, "fail"),
+    ],
+)
+def test_a_ledger_whose_timestamps_disagree_gives_both_and_no_pass(ledger, real, end, verdict):
+    stamped = solo(ms=21.0, stage_start_ts=0.51, stage_end_ts=end)
+    assert ledger(stamped, "--json", real=real)[1]["verdict"] == verdict
+    text = ledger(stamped, real=real)[1]
+    assert ("gives 21 ms" in text and "timestamps 486 ms" in text) is (verdict != "pass")

@@ -118,9 +118,27 @@ def test_which_passes_are_slowed(pair, prompt, monkeypatch, fault, slowed):
     assert [seconds > 0 for seconds in sleeps] == slowed
 
 
+def test_faults_that_only_some_prompts_meet(pair, prompt, monkeypatch):
+    engines = pair("some-prompts", prefix_cache=False)
+    prompts = [[*prompt(199), last] for last in range(10, 15)]
+    assert sum(differs(engines, each) for each in prompts) == 1
+
+    broken, sleeps = pair("spikes", prefix_cache=False)[1], []
+    monkeypatch.setattr("kvgate.embedded.faults.slow.time.sleep", sleeps.append)
+    for each in prompts[:4]:
+        run(broken, each)
+    assert len(sleeps) == 1
+
+
+def test_a_fault_that_begins_late_in_a_reply(pair, prompt):
+    engines = pair("late-decode", prefix_cache=False)
+    assert not differs(engines, prompt(200), steps=97)
+    assert differs(engines, prompt(200), steps=99)
+
+
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_takes_hold_or_says_why_not(make_engine, prompt, fault):
-    engine, anywhere = make_engine("window"), ("slow", "ignored", "chunk", "early")
+    engine, anywhere = make_engine("window"), ("slow", "spikes", "ignored", "chunk", "early")
     if fault.startswith(anywhere):
         plant(fault, engine)
         assert len(run(engine, prompt(64))) == 3

@@ -127,10 +127,19 @@ def test_a_conftest_keeps_its_own_update_baselines(pytester, folder):
     pytester.runpytest(folder, "--update-baselines").assert_outcomes(passed=1)
 
 
-def test_a_usage_error_leaves_no_earlier_green_results(project, urls):
-    assert project.run(*urls()).code == 0
-    project.pytester.runpytest("--kv-report=report", "--kv-items=x")
-    assert not (project.path / "report" / "results.json").exists()
+@pytest.mark.parametrize(
+    ("flag", "is_kept"),
+    [
+        *((flag, False) for flag in ("--kv-items=x", "--no-such-flag", "absent.py")),
+        *((flag, True) for flag in ("--markers", "--fixtures", "--fixtures-per-test", "--co")),
+        *((flag, True) for flag in ("--setup-plan", "--cache-show", "--version", "--help")),
+    ],
+)
+def test_a_usage_error_removes_earlier_results_and_a_question_does_not(project, flag, is_kept):
+    (results := project.path / "report" / "results.json").parent.mkdir()
+    results.write_text("green")
+    project.pytester.runpytest("--kv-report=report", flag)
+    assert (results.exists() and results.read_text() == "green") is is_kept
 
 
 def test_a_users_chat_gate_is_planned_in_tokens_and_may_be_marked_by_hand(project, capsys):

@@ -1,4 +1,5 @@
 import random
+import shlex
 from collections import Counter
 
 import pytest
@@ -7,7 +8,7 @@ from hypothesis import strategies as st
 from project import scripted, wait_for
 
 from kvgate.core.observations import Observation
-from kvgate.run.journal import Journal
+from kvgate.run.journal import Journal, Journals
 
 
 def asked(project):
@@ -28,9 +29,9 @@ def test_a_killed_run_resumes_to_the_results_of_an_unbroken_one(project, seed):
     with project.spawn() as process:
         assert wait_for(lambda: len(project.events("request")) > moment)
         process.kill()
-    torn = journals(project)[0]
+    torn = max(journals(project), key=lambda path: path.stat().st_size)
     torn.write_bytes(torn.read_bytes()[:-20])
-    finished = sum(path.read_bytes().count(b"\n") - 1 for path in journals(project))
+    finished = sum(max(0, path.read_bytes().count(b"\n") - 1) for path in journals(project))
     assert 0 < finished < 120
 
     resumed = project.run("--kv-resume").cell
@@ -46,7 +47,7 @@ def test_resuming_retries_the_error_and_nothing_is_reused_unasked(project, serve
     flags = f"--kv-url={arm.url}", f"--kv-ref-url={serve().url}"
     project.run(*flags).assert_error("HTTP 500")
     run = project.run("--kv-resume", *flags)
-    assert (run.verdicts, len(arm.requests)) == (["pass"], 40)
+    assert (run.verdicts, len(arm.requests)) == (["pass"], 40 + 5)
     assert "resumed: 10 items of fp8" in run.text
     arm.script["loss"] = 1
     assert project.run(*flags).verdicts == project.run("--kv-resume", *flags).verdicts == ["fail"]
@@ -92,7 +93,7 @@ def test_another_engine_build_is_never_reused(project, serve):
 @given(st.lists(st.text(max_size=8), min_size=1, max_size=5), st.data())
 def test_a_journal_cut_anywhere_keeps_its_whole_lines(tmp_path, replies, data):
     journal = Journal(tmp_path, "arm", "cell", "key")
-    journal.path.unlink(missing_ok=True)
+    journal.path.write_bytes(b"")
     seen = [Observation(id=str(n), value=1 / 3, prompt="", reply=r) for n, r in enumerate(replies)]
     for observation in seen:
         journal.append(observation)
@@ -102,4 +103,50 @@ def test_a_journal_cut_anywhere_keeps_its_whole_lines(tmp_path, replies, data):
     assert found == seen[: max(0, kept.count(b"\n") - 1)]
     for observation in seen[len(found) :]:
         journal.append(observation)
+    journal.close()
     assert journal.path.read_bytes() == whole
+
+
+@pytest.mark.parametrize(
+    ("table", "change"),
+    [
+        ({}, {"loss": 1}),
+        ({"needle": False, "drift": {"lengths": [64], "positions": 8, "items": 8}}, {"drift": 1}),
+    ],
+)
+def test_a_server_that_changed_behind_its_url_is_not_resumed(project, serve, table, change):
+    project.profile(**table)
+    arm = serve("fp8", drift=0.1)
+    flags = f"--kv-url={arm.url}", f"--kv-ref-url={serve().url}"
+    assert project.run(*flags).verdicts == ["pass"]
+    assert "5 that were asked again agree" in project.run("--kv-resume", *flags).text
+    arm.script |= change
+    run = project.run("--kv-resume", *flags)
+    assert run.verdicts == ["fail"]
+    assert "the server for fp8 no longer answers as journalled" in run.text
+
+
+def test_a_forgotten_resume_keeps_the_journal_and_says_how_to_use_it(project):
+    project.profile(full_budget=True)
+    assert "starting afresh" not in project.run().text
+    run = project.run("--kv-items=40")
+    (offer,) = [line for line in run.lines if "starting afresh" in line]
+    flags = shlex.split(offer.partition(" use ")[2])
+    assert project.run(*flags).code == 0
+    assert not asked(project)
+
+
+def test_a_journal_in_use_is_neither_shared_nor_set_aside(tmp_path):
+    ours, theirs = Journals(tmp_path, "cpu"), Journals(tmp_path, "cpu")
+    seen = Observation(id="0", value=1, prompt="")
+    first = ours.open("arm", "cell", "key")
+    first.append(seen)
+    theirs.set_aside("arm", "cell")
+    second = theirs.open("arm", "cell", "key")
+    assert second.read() == {}
+    second.append(seen.model_copy(update={"id": "1"}))
+    for journal in (first, second):
+        journal.close()
+    resumed = ours.open("arm", "cell", "key")
+    assert resumed.read() == {"0": seen}
+    resumed.close()

@@ -110,3 +110,10 @@ def test_no_gate_and_no_healthy_code_knows_the_faults():
     }
     planters = {"embedded/server.py", "commands/serve.py"}
     assert importers == planters | {"commands/selftest.py", "selftest/trials.py"}
+
+
+def test_an_unaimed_run_goes_on_until_a_cell_is_red(selftest, project, monkeypatch):
+    monkeypatch.setattr("kvgate.selftest.gates.SHIPPED", str(project.path / "kvgate.toml"))
+    code, text = selftest("misaimed", "--unaimed")
+    assert (code, "caught misaimed: needle-800 is FAIL" in text) == (0, True)
+    assert "after 1 green cells" in text

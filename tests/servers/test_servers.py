@@ -22,7 +22,7 @@ def test_each_arm_starts_once_and_the_reference_first(project):
 
 
 def test_a_chain_of_references_starts_each_arm_once(project):
-    arms = {"kernel": {"kv": "auto"}, "int4_kivi": {"reference": "kernel"}}
+    arms = {"kernel": {"kv": "auto", "args": ["--new"]}, "int4_kivi": {"reference": "kernel"}}
     project.profile(arms=arms)
     assert project.run("--kv=int4_kivi,kernel,fp8").verdicts == ["pass"] * 3
     assert project.starts == ["auto", "fp8", "auto", "int4_kivi"]

@@ -6,12 +6,12 @@ from kvgate.profiles.loading import read_profile
 from kvgate.profiles.schema import ServerSettings
 
 SCORES = {"margin": 0.5, "items": 12}
-TIMES = {"threshold": 50.0, "items": 12, "warmups": 1}
+TIMES = {"threshold": 50.0, "items": 12, "warmups": 1, "tail": 0.5}
 TABLES = {
     "needle": SCORES | {"lengths": [512]},
     "retrieval": SCORES | {"lengths": [640], "tasks": ["multikey"], "count": 2},
     "mrcr": SCORES | {"lengths": [900], "data": "generated", "max_tokens": 256},
-    "drift": {"lengths": [64], "positions": 8, "items": 6, "lossless": True},
+    "drift": {"lengths": [64], "positions": 8, "items": 6, "lossless": True, "tail": 0.5},
     "integrity": SCORES | {"length": 300, "probes": ["warm"]},
     "cache": {},
     "ttft": TIMES | {"lengths": [64]},

@@ -40,7 +40,9 @@ class ScriptedEngine:
             self.timed += 1
         late = self.timed > self.script.get("overhead_from", 0)
         overhead = self.script.get("overhead_ms", 0) * late
-        return (sum(times[min(number, len(times) - 1)] for number in chunks) + overhead) / 1000
+        spike = 5 if self.timed % self.script.get("spike_every", 1e9) == 0 else 1
+        total = sum(times[min(number, len(times) - 1)] for number in chunks)
+        return spike * (total + overhead) / 1000
 
     def log_chunks(self, tokens):
         """As vLLM on CUDA does, print a step's record only at the next step."""
@@ -90,7 +92,8 @@ class ScriptedEngine:
     def answer(self, prompt, cached=0):
         asked = re.search(r"(\w+) =$", prompt)
         found = asked and re.search(rf"{asked[1]} = (\d+)", prompt)
-        blind = found and found.start() / len(prompt) > self.script.get("blind_beyond", 1)
+        band = self.script.get("blind_beyond", 1), self.script.get("blind_until", 1)
+        blind = found and band[0] < found.start() / len(prompt) < band[1]
         previous, self.last_code = self.last_code, found and found[1]
         if previous and cached and self.script.get("breaks") == "leak":
             return f" {previous}"

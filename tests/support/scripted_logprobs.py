@@ -10,6 +10,8 @@ def distribution(script, context, position):
     rng, fresh = random.Random(seed), random.Random()
     drift = script.get("drift", 0) * (position >= script.get("drift_from", 0))
     drift *= 30 if context[8] == script.get("ruins") else 1
+    if random.Random(bytes(context[:16])).random() < script.get("hit_share", 0):
+        drift = script["hit_drift"]
     logits = [
         rng.gauss(0, 1.5) + drift * rng.gauss(0, 1) + script.get("noise", 0) * fresh.gauss(0, 1)
         for _ in range(12)

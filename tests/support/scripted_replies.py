@@ -16,6 +16,8 @@ def frames(server, body, fault):
     }
     yield {"choices": [{"text": ""}], "scripted_ttft": server.ttft(len(prompt))}
     time.sleep(script.get("prefill", 0) * len(prompt) / 100)
+    while fault == "endless":
+        yield {"choices": [{"text": "x"}]}
     for number in range(1, count + 1):
         if fault == "error_frame":
             yield {"error": {"message": "the kernel faulted"}}
@@ -39,7 +41,7 @@ def whole_reply(server, body, fault):
             "text": (text := server.answer(prompt, cached)),
             "finish_reason": "length",
         }
-    usage = {"prompt_tokens": len(prompt), "completion_tokens": len(text)}
+    usage = {"prompt_tokens": len(prompt), "completion_tokens": len(text) + 1}
     usage["prompt_tokens_details"] = {"cached_tokens": 0 if "messages" in body else cached}
     error = {"error": {"message": "the kernel faulted"}}
     if fault == "kill":
@@ -48,6 +50,7 @@ def whole_reply(server, body, fault):
     if fault == "hang":
         time.sleep(30)
     good = {"choices": [choice], "usage": usage}
+    silence = {"text": "", "message": {"content": None}, "finish_reason": "stop"}
     faults = {
         "http500": (error, 500),
         "error_body": (error, 200),
@@ -57,6 +60,7 @@ def whole_reply(server, body, fault):
         "abort": (good | {"choices": [choice | {"finish_reason": "abort"}]}, 200),
         "retokenized": (good | {"usage": {"prompt_tokens": len(prompt) + 1}}, 200),
         "truncated": (good | {"usage": {"prompt_tokens": len(prompt) // 2}}, 200),
+        "mute": ({"choices": [choice | silence], "usage": usage | {"completion_tokens": 0}}, 200),
         "no_usage": ({"choices": [choice]}, 200),
     }
     return faults.get(fault, (good, 200))

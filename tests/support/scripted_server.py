@@ -70,13 +70,31 @@ class Handler(BaseHTTPRequestHandler):
     def log_message(self, *args):
         pass
 
-    def send(self, body, status=200):
+    def send(self, body, status=200, **headers):
         data = (body if isinstance(body, str) else json.dumps(body)).encode()
         self.send_response(status)
         self.send_header("Content-Length", str(len(data)))
         self.send_header("Content-Type", "application/json")
+        for name, value in headers.items():
+            self.send_header(name, value)
         self.end_headers()
         self.wfile.write(data)
+
+    def is_busy(self):
+        """`busy` lists the statuses of a route's next requests. A 0 lets one through."""
+        script = self.server.script
+        with self.server.lock:
+            waiting = script.get("busy", {}).get(self.path)
+            status = waiting.pop(0) if waiting else 0
+        if status:
+            self.send({"error": "busy"}, status, **{"Retry-After": script.get("retry_after", "0")})
+        return status
+
+    def never_end(self):
+        self.send_response(200)
+        self.end_headers()
+        while True:
+            self.wfile.write(b" " * 65536)
 
     def refuses_key(self):
         key, given = self.server.script.get("key"), self.headers.get("Authorization")
@@ -88,14 +106,18 @@ class Handler(BaseHTTPRequestHandler):
         routes = self.server.routes()
         if self.path not in routes or self.path in self.server.script.get("hides", []):
             self.send({"error": "Not Found"}, 404)
-        elif not self.refuses_key():
+        elif self.path == self.server.script.get("endless"):
+            self.never_end()
+        elif not (self.refuses_key() or self.is_busy()):
             self.send(routes[self.path])
 
     def do_POST(self):
         server = self.server
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        if self.refuses_key():
+        if self.refuses_key() or self.is_busy():
             return None
+        if self.path == server.script.get("endless"):
+            return self.never_end()
         with server.lock:
             server.connections.add(self.headers["Connection"])
             server.requests.append(None if server.script.get("forgets") else body)
@@ -118,6 +140,8 @@ class Handler(BaseHTTPRequestHandler):
             server.forget(body["prompt"])
         # Each data-parallel rank has a cache of its own.
         body = body | {"cache_salt": (body.get("cache_salt"), int(rank))}
+        if max(body.get("prompt", [0])) >= server.script.get("vocabulary", 1e9):
+            return self.send({"error": "Token id 9950 is out of vocabulary"}, 400)
         if "sampling_params" in body or "logprobs" in body:
             return self.send(*logprobs_reply(server, body))
         if "messages" not in body:

@@ -2,12 +2,14 @@
 
 import asyncio
 import json
+import os
 
 import pytest
 from project import scripted
 
 from kvgate.servers import Reply
 from kvgate.servers.chunks import IterationLog
+from kvgate.servers.logs import ServerLog
 
 pytestmark = pytest.mark.usefixtures("scripted_clock")
 
@@ -178,9 +180,10 @@ def test_a_baseline_is_not_recorded_near_the_limit_that_later_runs_must_meet(pro
 
 
 def test_waits_do_not_stand_in_for_steps_that_the_timer_missed(tmp_path):
-    (log := tmp_path / "log").touch()
+    log = ServerLog(tmp_path / "log")
     records = IterationLog(log)
     step = "Iteration(1): 1 context requests, 64 context tokens, 0 generation requests, "
     line = f"{step}iteration elapsed time: 9 ms\n"
-    log.write_text(f"kvgate: a step of 64 tokens took 20 ms\n{line}{line}")
+    os.write(log.raw.fileno(), f"kvgate: a step of 64 tokens took 20 ms\n{line}{line}".encode())
     assert asyncio.run(records.read(Reply(prompt_tokens=128))) == []
+    log.close()

@@ -40,6 +40,7 @@ def test_a_slow_first_token_fails(project, urls):
         ({"fault": "error_frame"}, "an error after HTTP 200: the kernel faulted"),
         ({"fault": "no_finish"}, "did not finish its reply"),
         ({"fault": "short"}, "usage.completion_tokens is 0"),
+        ({"vocabulary": 384}, "Set the gate's token_range"),
         ({"cached": 0}, "reports 0 cached tokens for a repeated prompt"),
         ({"cached": None}, "reports no count of cached tokens"),
     ],

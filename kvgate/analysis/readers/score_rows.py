@@ -14,7 +14,8 @@ IDS = ("id", "doc_id", "item_id", "sample_id")
 
 # A field of any other name might be a time or a loss, so it is read only on request.
 _SCORES = ("acc", "acc_norm", "accuracy", "correct", "em", "exact_match", "f1")
-_NOT_METRICS = frozenset({*IDS, "", "bin", "error", "target"})
+_TRIES = ("epoch", "repeat", "rep", "seed", "trial")
+_NOT_METRICS = frozenset({*IDS, *_TRIES, "", "bin", "error", "target"})
 _NO_ERROR = frozenset({"", "-", "0", "false", "n/a", "na", "nan", "no", "none", "null"})
 _TOTALS = frozenset({"average", "mean", "sum", "total"})
 _NUMBER = re.compile(r"([+-]?(?:[0-9]+(?:[.,][0-9]*)?|[.,][0-9]+)(?:e[+-]?[0-9]+)?)\s*(%?)")
@@ -47,7 +48,8 @@ def read_score_rows(side: ScoreFile, rows: Iterable[tuple[int, Fields]], choice:
         # An ambiguous file is read to its end, so that the refusal lists every choice.
         if len(metrics) <= 1 and (choice.filter or len(filters) <= 1):
             score = _score(side, line, row, offered[0] if offered else None)
-            side.add(item, score, last_stands=side.format == JSON_LINES)
+            side.add(item, score, last_stands=side.format == JSON_LINES, attempt=_attempt(row))
+    side.average_tries()
     if filters:
         side.chosen["filter"] = choose(side.path, "filter", "--filter", choice.filter, filters)
     if metrics:
@@ -68,6 +70,10 @@ def _id(side: ScoreFile, line: int, row: Fields) -> str:
         f"{place(side.path, line)}: the row has no id. Give it a field 'id' that holds a text or "
         "a number, or delete it."
     )
+
+
+def _attempt(row: Fields) -> str:
+    return " ".join(f"{key} {label}" for key in _TRIES if (label := _label(row.get(key))))
 
 
 def _label(value: object) -> str | None:

@@ -1,3 +1,4 @@
+import math
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
@@ -48,22 +49,57 @@ class ScoreFile:
     notes: list[str] = field(default_factory=list)
     repeats: int = 0
     bins_are_cells: bool = False
+    tries: dict[str, dict[str, Score]] = field(default_factory=dict)
+    """By id and then by try, for the rows that name one."""
 
-    def add(self, item: str, new: Score, *, last_stands: bool = False) -> None:
+    def add(self, item: str, new: Score, *, last_stands: bool = False, attempt: str = "") -> None:
         """Record a row. Unless the file is an appended log, its order must not pick a winner."""
-        old = self.rows.setdefault(item, new)
-        if old is new:
+        if not attempt and item not in self.tries:
+            self.rows[item] = self._merged(item, self.rows.get(item), new, last_stands)
             return
+        tries = self.tries.setdefault(item, {"": self.rows[item]} if item in self.rows else {})
+        self._check_same_item(item, self.rows.setdefault(item, new), new)
+        # Where one of them names no try, a score is the retry of any error.
+        if attempt not in tries and new.value is not None:
+            unnamed = [""] if attempt else tries
+            mended = next((k for k in unnamed if k in tries and tries[k].value is None), None)
+            if mended is not None:
+                attempt = attempt or mended
+                tries[attempt] = tries.pop(mended)
+        tries[attempt] = self._merged(item, tries.get(attempt), new, last_stands)
+
+    def average_tries(self) -> None:
+        """Call this once every row is added. An id with an errored try is an error."""
+        for item, tries in self.tries.items():
+            scores = list(tries.values())
+            values = [score.value for score in scores if score.value is not None]
+            part = next((score.bin for score in scores if score.bin), None)
+            errored = next((score for score in scores if score.value is None), None)
+            self.rows[item] = (errored or scores[0])._replace(
+                value=None if errored else math.fsum(values) / len(values),
+                bin=part,
+                cut_off=any(score.cut_off for score in scores),
+            )
+
+    def _merged(self, item: str, old: Score | None, new: Score, last_stands: bool) -> Score:
+        if old is None:
+            return new
         self.repeats += 1
-        scores_differ = not last_stands and differ(old.value, new.value)
+        self._check_same_item(item, old, new, same_score=not last_stands)
+        kept = new if last_stands or old.value is None else old
+        return kept._replace(bin=new.bin or old.bin)
+
+    def _check_same_item(
+        self, item: str, old: Score, new: Score, *, same_score: bool = False
+    ) -> None:
+        scores_differ = same_score and differ(old.value, new.value)
         if scores_differ or differ(old.bin, new.bin) or differ(old.digest, new.digest):
             also = f" (also on line {old.line})" if old.line else ""
             raise InputError(
                 f"{place(self.path, new.line)}: id {quoted(item)} appears twice{also}, with "
-                "another score, bin or document. Keep one run of one task, or make the ids unique."
+                "another score, bin or document. Keep one run of one task, make the ids unique, "
+                "or number an id's tries in a field 'epoch'."
             )
-        kept = new if last_stands or old.value is None else old
-        self.rows[item] = kept._replace(bin=new.bin or old.bin)
 
 
 def differ(one: object, other: object) -> bool:

@@ -25,6 +25,9 @@ FAULTS: Mapping[str, Fault] = {
     "long-context": Fault("storage:long_context", "needle-512"),
     "partial-group": Fault("storage:partial_group", "needle-256"),
     "decode-flush": Fault("storage:decode_flush", "drift-256"),
+    "mid-context": Fault("storage:mid_context", "needle-depths-256"),
+    "some-prompts": Fault("storage:some_prompts", "drift-256"),
+    "late-decode": Fault("storage:late_decode", "drift-far-256"),
     "key-error": Fault("scaled_error:more_key_error", "drift-256"),
     "unused-format": Fault("scaled_error:no_error", "drift-256", "the format is not in effect"),
     "ignored-flag": Fault("serving:ignored_flag", "needle-256", "KV dtype did not take effect"),
@@ -37,6 +40,7 @@ FAULTS: Mapping[str, Fault] = {
     "no-hits": Fault("reuse:no_hits", "integrity-warm"),
     "slow-decode": Fault("slow:slow_decode", "decode-160"),
     "slow-40": Fault("slow:slow_40", "ttft-128"),
+    "spikes": Fault("slow:spikes", "ttft-128"),
     # For a GPU's threshold of 5%. It is within a CPU's, where PASS is the right verdict.
     "slow-10": Fault("slow:slow_10", None),
 }

@@ -26,3 +26,17 @@ def _slow(engine: Engine, prefill: float, decode: float) -> None:
 slow_10 = partial(_slow, prefill=0.10, decode=0.10)
 slow_40 = partial(_slow, prefill=0.40, decode=0.40)
 slow_decode = partial(_slow, prefill=0.0, decode=0.60)
+
+
+def spikes(engine: Engine) -> None:
+    """A quarter of the prefills, chosen by their tokens, stall for three times their length."""
+    forward = engine.model.forward
+
+    def stalling(tokens: Sequence[int], position: int, cache: Cache) -> Tensor:
+        started = time.perf_counter()
+        logits = forward(tokens, position, cache)
+        if len(tokens) > 1 and sum(tokens) % 4 == 0:
+            time.sleep(3 * (time.perf_counter() - started))
+        return logits
+
+    engine.model.forward = stalling  # type: ignore[method-assign]

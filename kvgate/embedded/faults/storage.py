@@ -3,11 +3,15 @@
 from functools import partial
 
 from torch import Tensor
+from transformers import Cache
 
-from kvgate.embedded.faults.planting import replace_stores
+from kvgate.embedded.engine import Engine
+from kvgate.embedded.faults.planting import check_stored, overwrite, replace_stores
 from kvgate.embedded.formats.kivi import GROUP, Blocks, KiviStore
+from kvgate.embedded.generation import Job
 
 _LONG, _SINKS, _NEWEST = 320, 4, 256
+_LATE = 96
 
 
 class _LosesPartialGroup(KiviStore):
@@ -48,6 +52,47 @@ class _Underflows(KiviStore):
         return states
 
 
+class _ForgetsTheMiddle(KiviStore):
+    """What lies between 30% and 90% of the context reads as nothing."""
+
+    def read(self) -> Tensor:
+        states = super().read()
+        states[:, :, int(0.3 * len(self)) : int(0.9 * len(self))] = 0
+        return states
+
+
+class _FailsLate(KiviStore):
+    """Well into a reply, the packed groups are read one group off."""
+
+    steps = 0
+
+    def append(self, states: Tensor) -> None:
+        self.steps = self.steps + 1 if states.shape[2] == 1 else 0
+        super().append(states)
+
+    def read(self) -> Tensor:
+        states = super().read()
+        if self.steps > _LATE:
+            packed = states[:, :, : self.packed_tokens]
+            packed.copy_(packed.roll(GROUP, dims=2))
+        return states
+
+
+def some_prompts(engine: Engine) -> None:
+    """A fifth of the prompts, chosen by their tokens, have their values stored a group off."""
+    check_stored(engine)
+    keep = engine.keep_prefix
+
+    def misplacing(job: Job, cache: Cache) -> None:
+        if sum(job.prompt) % 5 == 0:
+            overwrite(cache, lambda values: values.roll(GROUP, dims=2))
+        keep(job, cache)
+
+    engine.keep_prefix = misplacing  # type: ignore[method-assign]
+
+
+mid_context = partial(replace_stores, values=_ForgetsTheMiddle)
+late_decode = partial(replace_stores, values=_FailsLate)
 partial_group = partial(replace_stores, keys=_LosesPartialGroup, values=_LosesPartialGroup)
 decode_flush = partial(replace_stores, values=_FlushesWithoutScales)
 long_context = partial(replace_stores, values=_Underflows)

@@ -13,7 +13,7 @@ class AlternatingStarts:
             self._record([plan, *others], device, plan.terms.starts)
         device.check_recorded(plan, plan.sides)
         device.check_capacity(plan)
-        for item_id in map(plan.workload.item_id, range(plan.workload.budget)):
+        for item_id in map(plan.item_id, range(plan.workload.budget)):
             seen = recordings[-1].observations[item_id]
             evaluation.add((seen, device.reference_of(plan, item_id)))
 

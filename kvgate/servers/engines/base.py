@@ -11,6 +11,7 @@ from kvgate.servers.chunks import ChunkRecords
 from kvgate.servers.dialect import Dialect
 from kvgate.servers.endpoint import Endpoint
 from kvgate.servers.installation import Installation, find_package
+from kvgate.servers.logs import ServerLog
 from kvgate.servers.needs import Needs
 
 
@@ -69,7 +70,7 @@ class Engine(ABC):
         found.formats = self.listed_formats(found)
         return found
 
-    def chunk_records(self, arm: Arm, log: Path) -> ChunkRecords:
+    def chunk_records(self, arm: Arm, log: ServerLog) -> ChunkRecords:
         return ChunkRecords()
 
     def check_installed(self, arm: Arm) -> None:

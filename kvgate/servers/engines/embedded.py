@@ -1,6 +1,5 @@
 import sys
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 from kvgate.core import MeasurementError, Model
@@ -11,6 +10,7 @@ from kvgate.servers.chunks import ChunkRecords, InReply
 from kvgate.servers.endpoint import Endpoint
 from kvgate.servers.engines.base import Engine, options
 from kvgate.servers.installation import Installation
+from kvgate.servers.logs import ServerLog
 from kvgate.servers.needs import Needs
 
 
@@ -48,7 +48,7 @@ class Embedded(Engine):
             chunk_records="the engine's timers",
         )
 
-    def chunk_records(self, arm: Arm, log: Path) -> ChunkRecords:
+    def chunk_records(self, arm: Arm, log: ServerLog) -> ChunkRecords:
         return InReply()
 
     def environment(self, needs: Needs) -> dict[str, str]:

@@ -39,6 +39,7 @@ class DriftJudge(Judge):
         self._ratio = MedianTest(max_ratio, terms.alpha, share, sequential=terms.sequential)
         self._kls: list[float] = []
         self._pairs: list[tuple[float, float]] = []
+        self._stored_rows = 0
         self._noise = 0.0
 
     def add(self, row: Row) -> None:
@@ -50,6 +51,7 @@ class DriftJudge(Judge):
                 f"budget of {self._max_kl:g}. Lower server.concurrency, or raise drift.max_kl."
             )
         self._kls.append(row.arm.value)
+        self._stored_rows += row.baseline is not None
         self._budget.add(row.arm.value)
         stored = row.baseline.metrics.get(kl_key(self._terms.reference)) if row.baseline else None
         if stored is not None and not self._ratio.settled:
@@ -66,7 +68,8 @@ class DriftJudge(Judge):
         verdicts = self._budget.settled, self._ratio.settled
         if self._terms.sequential and (self._has_outlier or Verdict.FAIL in verdicts):
             return True
-        ratio_is_open = self._pairs and len(self._kls) < self._terms.baseline_items
+        is_stale = self._stored_rows and not self._pairs
+        ratio_is_open = not is_stale and self._stored_rows < self._terms.baseline_items
         return verdicts[0] is not None and (verdicts[1] is not None or not ratio_is_open)
 
     def conclude(self) -> list[CheckResult]:
@@ -105,7 +108,7 @@ class DriftJudge(Judge):
         return checks
 
     def notes(self, rows: list[Row]) -> list[str]:
-        stale = self._terms.baseline_items and not self._pairs
+        stale = self._stored_rows and not self._pairs
         return [self._terms.other_reference()] if stale else []
 
     def examples(self, rows: list[Row]) -> list[Row]:

@@ -26,6 +26,7 @@ from kvgate.workloads.scheduling import ScheduleRequest
 _POSITION_GROUPS = 4
 _MOST_POSITIONS = 16_384
 _FAR = 8
+_REPEAT_NOISE = 0.01
 
 
 class DriftSettings(TailSettings):
@@ -152,6 +153,9 @@ class Drift(AtEachLength[DriftSettings]):
             "tops": [],
         }
         return seen.model_copy(update=update), other.model_copy(update={"tops": []})
+
+    def is_repeat(self, before: Observation, now: Observation) -> bool:
+        return fmean(self._kls(before.tops, now.tops)) <= _REPEAT_NOISE * self.settings.max_kl
 
     def _kls(self, reference: Tops, arm: Tops) -> list[float]:
         # A forced token is listed too, and may lie far below the k-th.

@@ -16,7 +16,7 @@ class Terms:
     reference: str | None
     """The name of the arm in the effect check, if there is one."""
     baseline_items: int
-    """How many rows, from the first, carry a baseline for the regression check."""
+    """How many rows carry a baseline for the regression check."""
     alpha: float
     fail_alpha: float
     """This cell's share of the run's chance of a false FAIL."""
@@ -26,6 +26,8 @@ class Terms:
     """A flag chose the reference, so it need not be the one in the baseline."""
     starts: int = 1
     """Row n was measured on start n modulo this, of each arm."""
+    floor_is_met: bool = False
+    """The reference's scores on the whole budget are known, and have met the floor."""
 
     @property
     def same_format(self) -> bool:

@@ -25,6 +25,7 @@ class ScoreJudge(Judge):
             for part in parts
         }
         self._anchors: list[float] = []
+        self._stored_rows = 0
         # Passing before a slice could have raised its alarm would leave that slice unwatched.
         least = betting.items_to_prove(np.ones(1), margin, share) or 0
         self._awaited = dict.fromkeys(parts[1:], least)
@@ -35,6 +36,7 @@ class ScoreJudge(Judge):
             if side is not None and not 0 <= side.value <= 1:
                 raise MeasurementError(f"item {side.id} has the score {side.value}, not in [0, 1].")
         self._anchors.append((row.reference or row.baseline or row.arm).value)
+        self._stored_rows += row.baseline is not None
         check_floor(self._anchors, self._floor, self._terms.fail_alpha)
         if row.arm.slice in self._awaited:
             self._awaited[row.arm.slice] -= 1
@@ -52,11 +54,20 @@ class ScoreJudge(Judge):
             return False
         if any(test.settled is Verdict.FAIL for test in self._tests.values()):
             return True
-        return max(self._awaited.values(), default=0) <= 0 and all(
-            self._tests[check, None].settled
-            or (check == "regression" and len(self._anchors) >= self._terms.baseline_items)
+        stored_ended = self._stored_rows >= self._terms.baseline_items
+        is_decided = all(
+            self._tests[check, None].settled or (check == "regression" and stored_ended)
             for check in self._terms.checks
         )
+        return is_decided and max(self._awaited.values(), default=0) <= 0 and self._clears_floor
+
+    @property
+    def _clears_floor(self) -> bool:
+        """Stopping whenever the mean lies above the floor would let luck choose the moment."""
+        if self._terms.floor_is_met:
+            return True
+        evidence = betting.evidence(2 * np.array(self._anchors) - 1, 2 * self._floor - 1)
+        return evidence >= betting.threshold(self._terms.alpha)
 
     def conclude(self) -> list[CheckResult]:
         check_floor(self._anchors, self._floor, None)

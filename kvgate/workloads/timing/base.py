@@ -9,7 +9,7 @@ from pydantic import Field, field_validator
 from kvgate.core import Count, Item, Model, Observation, Row, Tokens
 from kvgate.profiles.gates import GateSettings
 from kvgate.profiles.schema import Arm
-from kvgate.servers import Client, Installation, Reply
+from kvgate.servers import Client, Installation, Reply, RequestError
 from kvgate.workloads.base import AtEachLength
 from kvgate.workloads.judges.base import Judge, Terms
 from kvgate.workloads.judges.tail import TailJudge, TailSettings
@@ -145,7 +145,12 @@ class TimingWorkload(AtEachLength[Times]):
 
 async def timed(client: Client, prompt: list[int], max_tokens: int, **body: Any) -> Reply:
     """Stream exactly `max_tokens` tokens."""
-    reply = await client.complete(prompt, max_tokens, stream=True, ignore_eos=True, **body)
+    try:
+        reply = await client.complete(prompt, max_tokens, stream=True, ignore_eos=True, **body)
+    except RequestError as error:
+        if error.refused and "vocab" in str(error):
+            error.args = (f"{error}. Set the gate's token_range to ids that the model has",)
+        raise
     if reply.completion_tokens != max_tokens:
         raise client.invalid(
             f"was asked for {max_tokens} tokens, but usage.completion_tokens is "

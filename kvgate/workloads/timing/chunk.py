@@ -219,6 +219,7 @@ class Chunk(TimingWorkload[ChunkSettings]):
         for entry, simulated in self._simulated:
             audit = ledger.audit(simulated, 1000 * real_s, entry.component)
             name = "/".join(Path(entry.path).parts[-2:])
+            result.notes += [f"{name}: {audit.disagreement}"] if audit.disagreement else []
             result.figures += [
                 figure.model_copy(update={"name": f"{name}: {figure.name}"})
                 for figure in audit.figures()

@@ -1,5 +1,4 @@
 import re
-from pathlib import Path
 from typing import Any
 
 from kvgate.core import Model, suggest
@@ -10,6 +9,7 @@ from kvgate.servers.endpoint import Endpoint
 from kvgate.servers.engines.base import Amendment, Engine, flag_name, options
 from kvgate.servers.engines.vllm import evidence
 from kvgate.servers.installation import Installation
+from kvgate.servers.logs import ServerLog
 from kvgate.servers.needs import Needs
 
 _COMMON_FORMATS = """auto bfloat16 float16 fp8 fp8_e4m3 fp8_e5m2 nvfp4 nvfp4_4over6
@@ -74,7 +74,7 @@ class Vllm(Engine):
         records = ["--enable-logging-iteration-details"] if arm.chunk_size else []
         return [*options(values), "--enable-prompt-tokens-details", *records]
 
-    def chunk_records(self, arm: Arm, log: Path) -> ChunkRecords:
+    def chunk_records(self, arm: Arm, log: ServerLog) -> ChunkRecords:
         return IterationLog(log) if arm.chunk_size else ChunkRecords()
 
     def environment(self, needs: Needs) -> dict[str, str]:
