@@ -57,7 +57,7 @@ def test_so_is_a_skipped_folder_and_an_ignored_collection_error(project):
     conftest.write_text("import pytest\npytest.importorskip('no_such_module')")
     (project.path / "tests_perf").rename(project.path / "speed")
     assert "speed holds gates" in project.run().text
-    project.pytester.makepyfile(test_own="import no_such_module\ndef test_it(kv_cell): pass")
+    project.pytester.makepyfile(test_own="no_such_name\ndef test_it(kv_cell): pass")
     run = project.run("--continue-on-collection-errors", "--ignore=speed")
     assert (run.code, run.verdicts) == (pytest.ExitCode.USAGE_ERROR, [])
 

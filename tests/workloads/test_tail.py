@@ -4,52 +4,31 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from tail_rule import judged, pass_rate, row
 
-from kvgate import Model, Observation, Row, Terms, TimingSettings, Ttft
-from kvgate.stats.verdict import worst
+from kvgate import TimingSettings
+from kvgate.stats.paired import PairedTest
 from kvgate.workloads.judges.times import Spikes
-from kvgate.workloads.timing.ttft import TtftSettings
 
 TTFT = {"lengths": [64], "threshold": 0.05, "warmups": 1, "tail": 0.1}
 DRIFT = {"lengths": [64], "positions": 8, "top": 12, "far_positions": 0, "tail": 0.25}
 FORCED = {"forces": "embedded"}
 
 
-def row(ours, theirs):
-    arm, other = (
-        Observation(id="s", prompt="", value=t, metrics={"TTFT": t}) for t in (ours, theirs)
-    )
-    return Row(arm=arm, reference=other)
+@pytest.mark.parametrize("tail", [0.1, 0.25])
+def test_a_share_at_the_tail_seldom_passes(tail):
+    def verdict(bad):
+        test = PairedTest(tail, 0.05, 0.01)
+        test.extend(-1.0 * bad)
+        return test.verdict()
+
+    runs = np.random.default_rng(0).random((3000, 200)) < tail
+    assert np.mean([verdict(bad) == "pass" for bad in runs]) <= 0.05
 
 
-def judged(ours, theirs, tail=0.1):
-    settings = TtftSettings(lengths=[64], threshold=0.15, tail=tail, items=len(ours))
-    judge = Ttft(settings, Model("none"), 64).judge(Terms("auto", 0, 0.05, 0.05, True))
-    for pair in zip(ours, theirs, strict=True):
-        judge.add(row(*pair))
-        if judge.settled:
-            break
-    return {check.name: check for check in judge.conclude()}
-
-
-def times(rng, items, spikes):
-    factors = np.where(rng.random(items) < spikes, rng.uniform(3, 10, items), 1)
-    return factors * np.exp(rng.normal(0, 0.05, items))
-
-
-def pass_rate(runs, items, tail, ours, theirs):
-    rng = np.random.default_rng(0)
-    found = [judged(times(rng, items, ours), times(rng, items, theirs), tail) for _ in range(runs)]
-    return np.mean([worst(c.verdict for c in checks.values()) == "pass" for checks in found])
-
-
-@pytest.mark.parametrize(("tail", "items"), [(0.1, 120), (0.25, 60)])
-def test_a_share_of_slow_requests_at_the_tail_seldom_passes(tail, items):
-    assert pass_rate(150, items, tail, tail, 0) <= 0.05
-
-
-def test_a_machine_whose_spikes_hit_both_sides_stays_green():
-    assert pass_rate(60, 60, 0.25, 0.05, 0.05) >= 0.95
+def test_spikes_on_one_side_are_red_and_those_of_a_noisy_machine_are_not():
+    assert pass_rate(30, "gpu", 0.2, 0) == 0
+    assert pass_rate(40, "cpu", 0.05, 0.05) >= 0.95
 
 
 @pytest.mark.parametrize(
@@ -76,7 +55,7 @@ def test_the_default_budget_outlasts_a_few_bad_items():
 def test_spikes_are_red_though_the_median_holds(project, urls):
     project.profile(needle=False, ttft=TTFT)
     run = project.run(*urls(spike_every=3))
-    assert (run.checks["effect"]["verdict"], run.checks["tail"]["verdict"]) == ("pass", "fail")
+    assert (run.checks["effect"]["difference"], run.checks["tail"]["verdict"]) == (0, "fail")
     assert (run.code, "tail against auto, badly hit: 3" in run.text) == (1, True)
     healthy = project.run(*urls())
     assert (healthy.verdicts, healthy.cell["items"]) == (["pass"], 39)
@@ -94,10 +73,10 @@ def test_a_budget_that_is_too_small_leaves_an_alarm_in_version_1_and_is_refused_
 
 
 def test_drift_on_some_documents_is_red_though_none_is_ruined(project, urls):
-    project.profile(needle=False, drift=DRIFT | {"max_kl": 0.03, "items": 60})
+    project.profile(needle=False, drift=DRIFT | {"tail": 0.1, "items": 60})
     run = project.run(*urls(FORCED, drift=0.1, hit_share=0.3, hit_drift=0.62, **FORCED))
-    assert (run.code, run.checks["effect"]["verdict"]) == (1, "pass")
-    assert run.checks["tail"]["verdict"] != "pass"
+    assert run.checks["effect"]["difference"] < 0.03
+    assert (run.code, run.checks["tail"]["verdict"]) == (1, "fail")
     assert "outlier" not in run.checks
 
 
@@ -105,4 +84,5 @@ def test_a_document_within_the_budget_is_badly_hit_if_it_was_far_better(project,
     project.profile(needle=False, drift=DRIFT | {"max_kl": 0.1, "items": 40})
     assert project.run("--update-baselines", *urls(FORCED, drift=0.05, **FORCED)).code == 0
     run = project.run(*urls(FORCED, drift=0.05, hit_share=0.3, hit_drift=0.45, **FORCED))
-    assert [name for name, check in run.checks.items() if check["verdict"] != "pass"] == ["tail"]
+    assert max(each["arm"]["value"] for each in run.cell["rows"]) < 3 * 0.1
+    assert (run.code, run.checks["tail"]["difference"] > 0.2) == (1, True)

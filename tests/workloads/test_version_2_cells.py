@@ -45,7 +45,7 @@ def test_a_version_1_profile_keeps_its_cells_and_is_told_what_it_lacks(project, 
     project.profile(drift=DRIFT)
     run = project.run(*urls(FORCED, drift=0.1, **FORCED | FORGETS_THE_MIDDLE))
     assert verdicts(run) == dict.fromkeys(["drift-64", "drift-96", "needle-512"], "pass")
-    (line,) = [line for line in run.lines if "lacks" in line]
+    (line,) = [line for line in run.lines if "profile lacks" in line]
     assert "version 1 profile lacks drift-far-64, needle-depths-512: set version = 2" in line
 
 

@@ -40,13 +40,14 @@ class Spikes:
         other = row.reference or row.baseline
         assert other is not None
         ratio = max(_time(row.arm, name) / _time(other, name) for name in self._metrics)
-        self._recent.append(ratio)
-        # An arm that is always the quicker must earn no excuses by that.
-        self._excuses += ratio * self._limit < min(1, median_low(self._recent))
-        if ratio > self._limit and self._excuses:
-            self._excuses -= 1
+        if ratio <= self._limit:
+            self._recent.append(ratio)
+            # An arm that is always the quicker must earn no excuses by that.
+            self._excuses += ratio * self._limit < min(1, median_low(self._recent))
             return False
-        return ratio > self._limit
+        is_excused = self._excuses > 0
+        self._excuses -= is_excused
+        return not is_excused
 
 
 @dataclass
