@@ -51,7 +51,7 @@ class Recording:
             proof = f", and {asked_again} that were asked again agree" * bool(asked_again)
             arm = self._source[1]
             self.notes.append(f"resumed: {len(self.doubted)} items of {arm} were journalled{proof}")
-        self.observations = self.doubted | self.observations
+        self.observations.update(self.doubted | self.observations)
         self.doubted = {}
 
     def distrust_journal(self) -> None:

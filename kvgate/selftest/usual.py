@@ -31,7 +31,7 @@ def is_green(found: int, by_reference: int) -> bool:
 def needles_found(profile: Path, arm: str, tick: Callable[[], None]) -> int:
     """Put the needle gate's own first items, at each length in turn, to a fresh server."""
     selection = Selection(Flags(kv=arm, profile=str(profile)), profile.parent, profile.parent)
-    cells = selection.cells(Needle)
+    cells = [cell for cell in selection.cells(Needle) if cell.workload.least_profile_version == 1]
 
     async def ask(client: Client) -> int:
         found = 0

@@ -109,10 +109,8 @@ class Client:
 
     async def _send(self, route: str, fields: dict[str, Any], timeout: float) -> Reply:
         body = {"model": self._model, **GREEDY, **self._extra_body, **fields}
-        if body.get("stream"):
-            reply = await self._try(self._stream, route, body, timeout)
-        else:
-            reply = self._read(Reply(), await self._try(self._json, route, body, timeout))
+        send = self._stream if body.get("stream") else self._whole
+        reply = await self._try(send, route, body, timeout)
         if reply.finish not in ("stop", "length"):
             raise self.invalid(f"did not finish its reply (finish_reason is {reply.finish!r})")
         if reply.completion_tokens == 0 and not reply.text and body["max_tokens"]:
@@ -187,6 +185,9 @@ class Client:
         # Some servers frame an error as an event, though no stream was asked for.
         text = response.text.strip().removeprefix("data:").partition("\n\ndata:")[0]
         return json.loads(text)
+
+    async def _whole(self, route: str, body: dict[str, Any]) -> Reply:
+        return self._read(Reply(), await self._json(route, body))
 
     async def _stream(self, route: str, body: dict[str, Any]) -> Reply:
         reply = Reply()

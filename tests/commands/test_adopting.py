@@ -29,7 +29,7 @@ def test_init_prints_a_command_that_passes_beside_a_test_of_the_same_name(
     command = shlex.split(next(line for line in text.splitlines() if line.startswith("  pytest")))
     urls = f"--kv-url={serve('int4_kivi').url}", f"--kv-ref-url={serve().url}"
     result = pytester.runpytest_inprocess(*command[1:], ".", f"--kv-model={byte_model}", *urls)
-    result.assert_outcomes(passed=2)
+    result.assert_outcomes(passed=3)
 
 
 def test_init_overwrites_nothing(project, kvgate):

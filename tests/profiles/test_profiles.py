@@ -26,7 +26,7 @@ def load(tmp_path, text):
     ("text", "message"),
     [
         ('model = "m"', "'version' is missing"),
-        ("version = 2", "Upgrade kvgate"),
+        ("version = 3", "Upgrade kvgate"),
         ("version = 1\nmodel = ", "not valid TOML"),
         ("version = 1", "'model' is missing"),
         ('version = 1\nextends = "mine.toml"', "leads back"),

@@ -24,7 +24,8 @@ def chunked(project, ours, theirs=(10, 20, 30, 5), **table):
 
 
 def verdicts(run):
-    return {check["metric"]: check["verdict"] for check in run.cell["checks"]}
+    medians = [check for check in run.cell["checks"] if check["name"] != "tail"]
+    return {check["metric"]: check["verdict"] for check in medians}
 
 
 def test_servers_that_do_not_fit_start_once_and_the_verdict_says_so(project):

@@ -111,7 +111,7 @@ def test_needle_counts_pool_and_keep_their_baselines(dataset, urls):
     write_shards(dataset.path / "data", rows(20, 8), 8)
     dataset.profile(needle=False, mrcr=BINS | {"needles": [2, 8]})
     run = dataset.run("--update-baselines", *urls())
-    assert (run.cell["cell"], run.cell["items"]) == ("mrcr-2+8needle", 120)
+    assert (run.cell["cell"], run.cell["budget"]) == ("mrcr-2+8needle", 120)
     assert dataset.run(*urls()).checks["regression"]["verdict"] == "pass"
     write_shards(dataset.path / "data", rows(22, 8), 8)
     dataset.run(*urls()).assert_error("other 'prompts'")

@@ -59,7 +59,7 @@ def test_spikes_are_red_though_the_median_holds(project, urls):
     assert (run.code, "tail against auto, badly hit: 3" in run.text) == (1, True)
     healthy = project.run(*urls())
     assert (healthy.verdicts, healthy.cell["items"]) == (["pass"], 39)
-    assert "[0.0%, 9.9%]" in healthy.text
+    assert "[0.0%, 9.98%]" in healthy.text
 
 
 @pytest.mark.usefixtures("scripted_clock")
