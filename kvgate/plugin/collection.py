@@ -91,7 +91,8 @@ def left_out(items: Sequence[pytest.Item], selection: Selection) -> list[str]:
 
 
 def rerun_command(item: pytest.Item, spec: CellSpec, selection: Selection) -> str:
-    flags = asdict(selection.flags) | {"profile": selection.profile_flag}
+    # With --kv-report, this one cell would replace the whole run's results.
+    flags = asdict(selection.flags) | {"profile": selection.profile_flag, "report": None}
     if _FIRST_ARM not in parameters(item):
         flags["kv"] = spec.arm.name
     words = [f"{options.flag_name(name)}={flags[name]}" for name in options.FLAGS if flags[name]]

@@ -79,7 +79,9 @@ class GateRun:
         self._missed.append((report, fixtures))
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None]:
+    def pytest_collection_modifyitems(
+        self, session: pytest.Session, items: list[pytest.Item]
+    ) -> Generator[None]:
         for item in filter(options.fixtures_of, items):
             collection.mark(item)
         yield  # other plugins deselect and shuffle first
@@ -93,6 +95,8 @@ class GateRun:
             if not self._is_worker:
                 raise usage from None
             self.execution.refusal = str(usage)  # only the controller may raise it
+            if not ours:  # no test will carry it there
+                session.shouldfail = str(usage)
 
     def _check_none_missed(self, *, is_gate_run: bool) -> None:
         selects_all = not (self._config.option.markexpr or self._config.option.keyword)

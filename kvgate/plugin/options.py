@@ -95,14 +95,24 @@ def fixtures_of(item: pytest.Item) -> set[str]:
 
 
 def fixtures_in(path: Path) -> set[str]:
-    """Return those that the functions of a file or folder take, without importing it."""
-    taken: set[str] = set()
-    for file in path.rglob("*.py") if path.is_dir() else [path]:
-        with contextlib.suppress(OSError, SyntaxError, ValueError):
-            source = file.read_bytes()
-            nodes = ast.walk(ast.parse(source)) if b"kv_" in source else ()
-            taken |= {node.arg for node in nodes if isinstance(node, ast.arg)}
+    """Return those that a file or folder takes, even through a conftest's, without importing it."""
+    files = path.rglob("*.py") if path.is_dir() else [path]
+    taken = {name for file in files for names in _arguments(file).values() for name in names}
+    offered = [each for up in path.parents for each in _arguments(up / "conftest.py").items()]
+    while more := {n for fixture, names in offered if fixture in taken for n in names} - taken:
+        taken |= more
     return taken & FIXTURES
+
+
+def _arguments(file: Path) -> dict[str, set[str]]:
+    """Map each function's name to those of its arguments."""
+    found: dict[str, set[str]] = {}
+    with contextlib.suppress(OSError, SyntaxError, ValueError):
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+                names = {each.arg for each in [*node.args.args, *node.args.kwonlyargs]}
+                found.setdefault(node.name, set()).update(names)
+    return found
 
 
 def runs_no_test(given: argparse.Namespace) -> bool:

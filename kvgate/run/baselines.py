@@ -87,6 +87,9 @@ def replace_baseline(path: Path, new: Baseline) -> str:
     if old is not None:
         changed = sum(item != old.by_id.get(item.id) for item in new.items)
         summary = f"mean {old.mean:.4g} over {old.count} items -> {summary} ({changed} changed)"
+        before, now = ((b.identity.get("model"), b.provenance.engine) for b in (old, new))
+        if before != now:
+            summary += ". It REPLACES one of {} on {}".format(*before)
         # A new date alone would only add noise to a pull request.
         if render_baseline(new.model_copy(update={"date": old.date})) == render_baseline(old):
             return summary

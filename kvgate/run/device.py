@@ -1,10 +1,13 @@
 """One device's servers, the cells that will use them, and what each arm has shown so far."""
 
 import asyncio
+import os
+import shutil
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 from kvgate.core import Attestation, KvgateError, MeasurementError, Observation, digest
 from kvgate.profiles.schema import Arm
@@ -15,6 +18,7 @@ from kvgate.run.recording import Recording
 from kvgate.run.selection import CellSpec, Selection
 from kvgate.servers import RequestError, Server
 from kvgate.servers.attestation import check_capacity
+from kvgate.servers.engines.base import expand
 from kvgate.servers.launched import check_launchable
 from kvgate.servers.pool import Pool
 
@@ -194,8 +198,14 @@ class Device:
         key = digest([plan.baselines.identity(arm), server.configuration(), *method])
         resume = self.selection.flags.resume
         recording.open_journal(self._journals, arm.key, workload.name, key, resume=resume)
-        if arm.url is None:
+        if arm.url is None and not recording.is_older_than(_programs(arm)):
             recording.trust_journal()
+
+
+def _programs(arm: Arm) -> list[Path]:
+    """A wrapper script can change what it starts, with no change to the profile."""
+    words = [expand(word, "executable") for word in arm.executable or ()]
+    return [Path(found) for word in words if (found := shutil.which(word, os.F_OK))]
 
 
 def _check_context(spec: CellSpec, arm: Arm, limit: int | None) -> None:

@@ -1,10 +1,12 @@
 """Pair each observation with its reference and its baseline, and hand the row to the judge."""
 
 from collections.abc import Callable
+from statistics import fmean
 
-from kvgate.core import Observation, Row
+from kvgate.core import CheckResult, Observation, Row
 from kvgate.run.dispatch import Pair
 from kvgate.run.planning import CellPlan
+from kvgate.stats.verdict import Verdict
 
 
 class Evaluation:
@@ -47,3 +49,26 @@ class Evaluation:
         if plan.request.timed or seen.prompt not in self._prompts:
             return False
         return bool(plan.workload.item(plan.order[len(self.rows) - 1]).prompt)
+
+
+def undiluted(plan: CellPlan, rows: list[Row], checks: list[CheckResult]) -> list[CheckResult]:
+    """Beyond its baseline the reference runs this build, whose faults then cancel.
+
+    So those items must not outvote a loss against the baseline's.
+    """
+    stored = plan.reference_baseline.by_id if plan.reference_baseline else {}
+    gaps = [row.arm.value - stored[row.arm.id].value for row in rows if row.arm.id in stored]
+    effect = next((c for c in checks if c.name == "effect" and c.unit == "points"), None)
+    if effect is None or len(gaps) in (0, len(rows)) or fmean(gaps) >= -effect.margin:
+        return []
+    return [
+        CheckResult(
+            name="effect",
+            against=f"the baseline of {plan.reference.name}",
+            verdict=Verdict.INCONCLUSIVE,
+            items=len(gaps),
+            difference=fmean(gaps),
+            margin=effect.margin,
+            sampled=False,
+        )
+    ]

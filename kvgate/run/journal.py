@@ -30,6 +30,7 @@ class Journal:
             except OSError as error:
                 raise self._unwritable(error) from None
             if _lock(self._file):
+                self.last_written = self.path.stat().st_mtime
                 break
             self._file.close()
 
@@ -82,13 +83,15 @@ class Journals:
         return Journal(self._folder, arm, cell, configuration)
 
     def set_aside(self, arm: str, cell: str) -> None:
-        """Move a cell's journals to `previous`, in place of those there, unless in use."""
+        """Move a cell's journals to `previous`, unless they are in use or a longer one is there."""
         older = _files(self._kept, arm, cell)
         for path in _files(self._folder, arm, cell):
             with contextlib.suppress(OSError), path.open("ab") as file:
                 if not _lock(file):
                     continue
-                if not _holds_work(path):
+                same = self._kept / slug(arm) / path.name
+                is_outdone = same in older and same.stat().st_size > path.stat().st_size
+                if is_outdone or not _holds_work(path):
                     path.unlink()
                     continue
                 while older:

@@ -8,7 +8,7 @@ from kvgate.core import CellResult, InputError, KvgateError, Row, redact, sugges
 from kvgate.run import notes
 from kvgate.run.baselines import Baseline
 from kvgate.run.device import Device
-from kvgate.run.evaluation import Evaluation
+from kvgate.run.evaluation import Evaluation, undiluted
 from kvgate.run.planning import CellPlan, check_budget
 from kvgate.run.schedules import SCHEDULES
 from kvgate.run.selection import CellSpec, Selection
@@ -80,6 +80,7 @@ class Measurement:
         judge = evaluation.judge
         result.checks = judge.conclude()
         result.error = None
+        result.checks += undiluted(plan, self._rows, result.checks)
         plan.workload.describe(result, self._rows)
         deciding = [check.verdict for check in result.checks if check.is_red or not check.slice]
         # Recording a reference has nothing to be held against but its floor.
@@ -146,7 +147,14 @@ def prepare_run(
     gates = max(1, sum(not isinstance(spec.workload, PlainTest) for spec in reruns))
     devices: dict[int, Device] = {}
     measurements = []
+    kinds: dict[str, type] = {}
     for spec, rerun in reruns.items():
+        kind = type(spec.workload)
+        if (first := kinds.setdefault(spec.workload.name, kind)) is not kind:
+            raise InputError(
+                f"{first.__name__} and {kind.__name__} both have the cell {spec.workload.name}, so "
+                "one would be judged on the other's replies. Give yours a `gate` name of its own."
+            )
         if spec.request.name not in SCHEDULES:
             hint = suggest(spec.request.name, SCHEDULES)
             raise InputError(f"{spec.workload.gate} names an unknown schedule. {hint}")

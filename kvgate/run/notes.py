@@ -31,7 +31,7 @@ def on_cell(
             "each arm was started once and timed in turn, so the verdict holds for those two "
             "starts; set timing_starts = 4 to cover the luck of a start"
         )
-    yield from _on_baselines(plan, ours)
+    yield from _on_baselines(plan, rows, ours)
 
 
 def _on_cut_replies(plan: CellPlan, rows: Sequence[Row]) -> Iterator[str]:
@@ -53,9 +53,14 @@ def _on_sides(plan: CellPlan, ours: Attestation | None, theirs: Attestation) -> 
         )
 
 
-def _on_baselines(plan: CellPlan, found: Attestation | None) -> Iterator[str]:
+def _on_baselines(plan: CellPlan, rows: Sequence[Row], found: Attestation | None) -> Iterator[str]:
     name = plan.arm.name
-    if plan.reference_baseline:
+    if plan.reference_baseline and any(r.arm.id not in plan.reference_baseline.by_id for r in rows):
+        yield (
+            f"{plan.reference.name} was run beyond the {plan.reference_baseline.count} items of its "
+            "baseline, where a fault of the whole build cannot show: record more on a good build"
+        )
+    elif plan.reference_baseline:
         made = plan.reference_baseline.provenance
         plugin = f" with the plugin {made.kv_plugin}" if made.kv_plugin else ""
         yield (

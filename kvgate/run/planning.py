@@ -62,14 +62,13 @@ def plan_cell(selection: Selection, spec: CellSpec, cells_in_run: int) -> CellPl
     is_live = _reference_is_live(selection, spec)
     theirs = None if is_live else baselines.read(spec.reference)
     remarks = []
-    is_own_bar = _is_own_reference(selection, spec) and not spec.request.timed
-    if (bar := own if is_own_bar else theirs) and not can_stand_in(bar, spec):
-        made = bar.provenance
-        remarks.append(
-            f"the baseline of {bar.arm} is not used as the reference: it was recorded on "
-            f"another server (engine {made.engine}, KV dtype {made.kv_dtype or 'unverified'})"
-        )
-        own, theirs = None if is_own_bar else own, None
+    is_own_bar = _is_own_reference(selection, spec) or is_against_itself(selection, spec)
+    if own and is_own_bar and not spec.request.timed and not can_stand_in(own, spec):
+        remarks.append(_no_bar(own))
+        own = None
+    if theirs and not can_stand_in(theirs, spec):
+        remarks.append(_no_bar(theirs))
+        theirs = None
     has_reference = _has_reference(selection, spec, has_baseline=bool(own or updating))
     against_itself = has_reference and not theirs and is_against_itself(selection, spec)
     if against_itself:
@@ -102,6 +101,14 @@ def plan_cell(selection: Selection, spec: CellSpec, cells_in_run: int) -> CellPl
         order=_order(spec),
         remarks=tuple(remarks),
         is_blind=against_itself and spec.request.needs_reference,
+    )
+
+
+def _no_bar(baseline: Baseline) -> str:
+    made = baseline.provenance
+    return (
+        f"the baseline of {baseline.arm} is not used as the reference: it was recorded on "
+        f"another server (engine {made.engine}, KV dtype {made.kv_dtype or 'unverified'})"
     )
 
 

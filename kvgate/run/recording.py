@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from kvgate.core import Attestation, Observation
 from kvgate.run.journal import Journal, Journals
@@ -40,6 +41,10 @@ class Recording:
         if resume and not self.doubted:
             why = "another configuration now" if has_any else "no journal"
             self.notes.append(f"not resumed: {arm} has {why}")
+
+    def is_older_than(self, files: Sequence[Path]) -> bool:
+        assert self.journal is not None
+        return any(file.stat().st_mtime > self.journal.last_written for file in files)
 
     def to_ask_again(self, ids: Sequence[str]) -> list[Observation]:
         """Choose the best answers, since a server that broke cannot make a wrong one worse."""

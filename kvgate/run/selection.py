@@ -13,6 +13,7 @@ from kvgate.core.text import remember_secret
 from kvgate.profiles import finding
 from kvgate.profiles.loading import read_profile
 from kvgate.profiles.schema import Arm, Profile, base_url
+from kvgate.servers.attestation import storage
 from kvgate.servers.endpoint import is_one_server
 from kvgate.servers.engines import ENGINES
 from kvgate.workloads import WORKLOADS
@@ -177,6 +178,8 @@ class Selection:
             )
         source = f"{profile.where}: select" if flags.kv is None else "--kv"
         arms = list({(arm := self._arm(name, source)).name: arm for name in names}.values())
+        for arm in arms:
+            _check_spelling(arm, profile, source)
         if flags.url is not None and len(arms) > 1:
             raise InputError("--kv-url is one server, so it takes one arm. Name it with --kv.")
         pairs = []
@@ -213,6 +216,18 @@ class Selection:
         if name not in known and not engine.open_formats:
             raise InputError(f"{source}: unknown arm {name!r}. {suggest(name, known)}")
         return _plain_arm(profile, name, source)
+
+
+def _check_spelling(arm: Arm, profile: Profile, source: str) -> None:
+    """A bare format runs the shared server, and not the build that its namesake's table names."""
+    build = {"executable", "source", "url", "env"}
+    for declared in () if arm.name in profile.arms else profile.arms.values():
+        is_namesake = storage(declared.name.lower()) == storage(arm.name.lower()) != "auto"
+        if is_namesake and declared.model_dump(include=build) != arm.model_dump(include=build):
+            raise InputError(
+                f"{source}: {arm.name} would not run the build of [arms.{declared.name}]. Name "
+                f"{declared.name}, or add a table [arms.{arm.name}]."
+            )
 
 
 def _plain_arm(profile: Profile, name: str, source: str) -> Arm:

@@ -1,14 +1,14 @@
 """What an arm may be held against: never only itself, and no bar that was set elsewhere."""
 
-from typing import Any
-
 from kvgate.core import MeasurementError
 from kvgate.profiles.schema import Arm, ServerSettings
 from kvgate.run.baselines import Baseline
 from kvgate.run.selection import CellSpec, Selection
 from kvgate.servers.attestation import storage
+from kvgate.servers.endpoint import is_one_server
 
 _NO_PART_OF_A_BUILD = {"api_key_env", "concurrency", "startup_timeout", "request_timeout"}
+_BUILD = ServerSettings.model_fields.keys() - _NO_PART_OF_A_BUILD
 
 
 def can_stand_in(baseline: Baseline, spec: CellSpec) -> bool:
@@ -25,7 +25,7 @@ def can_stand_in(baseline: Baseline, spec: CellSpec) -> bool:
 def is_against_itself(selection: Selection, spec: CellSpec) -> bool:
     """Say whether the reference is a second start of the arm that nobody has asked for."""
     is_meant = selection.flags.update or selection.names_reference or spec.request.control
-    return not is_meant and _build(spec.arm) == _build(spec.reference)
+    return not is_meant and _is_one_build(spec.arm, spec.reference)
 
 
 def check_against_itself(selection: Selection, spec: CellSpec, own: Baseline | None) -> None:
@@ -45,7 +45,13 @@ def check_against_itself(selection: Selection, spec: CellSpec, own: Baseline | N
     )
 
 
-def _build(arm: Arm) -> dict[str, Any]:
-    settings = arm.model_dump(include=ServerSettings.model_fields.keys() - _NO_PART_OF_A_BUILD)
-    kv = arm.dtype or arm.kv if arm.kv == "auto" else arm.kv
-    return settings | {"kv": kv if storage(kv) == "auto" else storage(kv)}
+def _is_one_build(arm: Arm, other: Arm) -> bool:
+    if is_one_server(arm.url, other.url):
+        other = other.model_copy(update={"url": arm.url})
+    if arm.model_dump(include=_BUILD) != other.model_dump(include=_BUILD):
+        return False
+    # With no dtype named, `auto` may be any of the full-precision formats.
+    stored = {side.dtype or "auto" if side.kv == "auto" else side.kv for side in (arm, other)}
+    if storage(arm.kv) == storage(other.kv) == "auto":
+        return len(stored) == 1 or "auto" in stored
+    return storage(arm.kv) == storage(other.kv)

@@ -126,12 +126,21 @@ class TimingWorkload(AtEachLength[Times]):
         settings = self.settings
         stored = settings.baseline_threshold or settings.threshold
         effect = stored if terms.same_format else settings.threshold
+        spikes = Spikes(self.metrics, effect if terms.reference else stored)
+        stored_spikes = Spikes(self.metrics, stored)
+
+        def is_badly_hit(row: Row) -> bool:
+            """A spike of shared code is on both sides, and only the baseline lacks it."""
+            if settings.absolute and row.reference and row.baseline:
+                return spikes(row) | stored_spikes(Row(arm=row.arm, baseline=row.baseline))
+            return spikes(row)
+
         return TailJudge(
             terms,
             lambda terms: TimingJudge(
                 terms, self.metrics, effect, stored, absolute=settings.absolute
             ),
-            Spikes(self.metrics, effect if terms.reference else stored),
+            is_badly_hit,
             settings.tail,
             self.budget,
         )
