@@ -63,7 +63,7 @@ types: .venv/installed-dev
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(BIN)/pip install -q -e ".[embedded,mlx,dev]"
+	$(BIN)/pip install -q -e ".[embedded,lmeval,mlx,dev]"
 	touch $@
 
 .venv-floors/installed: pyproject.toml

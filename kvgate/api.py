@@ -11,11 +11,14 @@ from kvgate.profiles.schema import Arm
 from kvgate.run.handles import ArmServer, Cell, ServerPool
 from kvgate.servers import Client, Needs, Reply, together
 from kvgate.workloads.base import AtEachLength, ScoreSettings, ScoreWorkload, Workload
+from kvgate.workloads.dataset.workload import Dataset
 from kvgate.workloads.drift.workload import Drift
+from kvgate.workloads.generation.workload import Generation
 from kvgate.workloads.identities import Identities
 from kvgate.workloads.integrity import Integrity
 from kvgate.workloads.judges.base import Judge, Terms
 from kvgate.workloads.judges.times import TimingJudge
+from kvgate.workloads.lmeval.workload import Lmeval
 from kvgate.workloads.mrcr import Mrcr
 from kvgate.workloads.needle import Needle
 from kvgate.workloads.retrieval import Retrieval
@@ -27,8 +30,9 @@ from kvgate.workloads.timing.ttft import Ttft
 
 __all__ = [
     "Arm", "ArmServer", "AtEachLength", "Attestation", "Cell", "CellResult", "CheckResult", "Chunk",
-    "Client", "Decode", "Drift", "Figure", "GateSettings", "Identities", "Integrity", "Item",
-    "Judge", "MeasurementError", "Model", "Mrcr", "Needle", "Needs", "Observation", "Reply",
-    "Retrieval", "Row", "ScheduleRequest", "ScoreSettings", "ScoreWorkload", "ServerPool", "Terms",
-    "TimingJudge", "TimingSettings", "TimingWorkload", "Ttft", "Workload", "together",
+    "Client", "Dataset", "Decode", "Drift", "Figure", "GateSettings", "Generation", "Identities",
+    "Integrity", "Item", "Judge", "Lmeval", "MeasurementError", "Model", "Mrcr", "Needle", "Needs",
+    "Observation", "Reply", "Retrieval", "Row", "ScheduleRequest", "ScoreSettings", "ScoreWorkload",
+    "ServerPool", "Terms", "TimingJudge", "TimingSettings", "TimingWorkload", "Ttft", "Workload",
+    "together",
 ]  # fmt: skip

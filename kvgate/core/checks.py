@@ -11,6 +11,7 @@ a KL divergence, or how often something happened."""
 
 TAIL = "tail"
 """The check whose percentages are shares of the items, and not ratios."""
+PERPLEXITY = "perplexity"
 
 
 class CheckResult(Record):

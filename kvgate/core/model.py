@@ -48,26 +48,44 @@ class Model:
 
     def encode(self, text: str) -> list[int]:
         """Encode the start of a prompt, with the model's opening tokens but no closing ones."""
-        return self._opening + self._plain(text)
+        return self._opening + self.encode_plain(text)
 
     def encode_more(self, text: str) -> list[int]:
         """Encode text that follows other text. It should start with white space."""
         anchor = self._anchor
-        tokens = self._plain(_ANCHOR + text)
-        return tokens[len(anchor) :] if tokens[: len(anchor)] == anchor else self._plain(text)
+        tokens = self.encode_plain(_ANCHOR + text)
+        return tokens[len(anchor) :] if tokens[: len(anchor)] == anchor else self.encode_plain(text)
+
+    def encode_plain(self, text: str) -> list[int]:
+        """Encode text with none of the model's opening tokens."""
+        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
 
     def count_chat(self, messages: list[dict[str, str]]) -> int:
         """Count a chat's tokens as a server would, through the model's chat template."""
+        text = self.chat_text(messages)
+        return len(self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0])
+
+    def chat_text(self, messages: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        """Apply the chat template. With no generation prompt, the last message is left open."""
         try:
-            text = self._full.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True
+            text: str = self._full.apply_chat_template(
+                messages,
+                tokenize=False,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=not add_generation_prompt,
             )
         except Exception as error:  # a template can raise anything
             raise MeasurementError(
                 f"the chat template of {self.label} refuses a prompt ({str(error)[:200]}). "
                 "Use a model whose template takes two user turns in a row."
             ) from None
-        return len(self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0])
+        return text
+
+    @cached_property
+    def first_token(self) -> int:
+        """What a text that has no context follows."""
+        opening = self._full.bos_token_id
+        return int(self._full.eos_token_id if opening is None else opening)
 
     @cached_property
     def chat_template_digest(self) -> str:
@@ -78,12 +96,9 @@ class Model:
     def decode(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
 
-    def _plain(self, text: str) -> list[int]:
-        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
-
     @cached_property
     def _anchor(self) -> list[int]:
-        return self._plain(_ANCHOR)
+        return self.encode_plain(_ANCHOR)
 
     @cached_property
     def _opening(self) -> list[int]:

@@ -46,6 +46,8 @@ class Observation(Record):
     slice: str | None = None
     expected: str = ""
     reply: str = ""
+    remark: str = ""
+    """What is wrong with the reply, where its opening would not show that."""
     finish: str | None = None
     metrics: dict[str, float] = Field(default_factory=dict)
     series: list[float] = Field(default_factory=list)

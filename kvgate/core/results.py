@@ -7,7 +7,7 @@ from pydantic import Field
 
 from kvgate.core import files, wording
 from kvgate.core.attestation import Attestation
-from kvgate.core.checks import TAIL, CheckResult, Figure
+from kvgate.core.checks import PERPLEXITY, TAIL, CheckResult, Figure
 from kvgate.core.observations import Row
 from kvgate.core.schema import Record, validate
 from kvgate.core.text import printable, without_home
@@ -72,7 +72,7 @@ class CellResult(Record):
 
     def assert_no_worse_than_reference(self) -> None:
         """The loss against the reference arm is proved to be within the margin."""
-        self._assert_checks("effect", "outlier", TAIL)
+        self._assert_checks("effect", "outlier", PERPLEXITY, TAIL)
 
     def assert_no_worse_than_baseline(self) -> None:
         """The same against the arm's own baseline. If it has none, the summary says so."""
@@ -143,6 +143,8 @@ class RunResult(Record):
     verdict: Verdict
     error: str | None = None
     """Why the run is red apart from its cells, such as an interruption."""
+    command: str = ""
+    """What repeats the run."""
     notes: list[str] = Field(default_factory=list)
     cells: list[CellResult]
 

@@ -6,6 +6,7 @@ from kvgate.core.text import one_line
 from kvgate.stats.verdict import Verdict
 
 _EXCERPT = 100
+PROMPT_LOGPROBS = "it scores by prompt logprobs, which may never read the stored cache"
 
 
 def figure(check: CheckResult, value: float | None, digits: int = 1) -> str:
@@ -97,6 +98,8 @@ def example(row: Row, arm: str, reference: str) -> list[str]:
 
 
 def _shown(seen: Observation) -> str:
+    if seen.remark:
+        return f"{seen.value:<6.3g}  {one_line(seen.remark, 2 * _EXCERPT)}"
     if not (seen.expected or seen.reply):
         return f"{seen.value:.4g}"
     cut = " (cut off)" * (seen.finish == "length")

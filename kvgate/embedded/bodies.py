@@ -1,10 +1,10 @@
 """Check request bodies and turn them into jobs. Unknown fields are ignored, as in vLLM."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from jinja2 import TemplateError
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 from transformers import PreTrainedTokenizerBase
 
 from kvgate.embedded.generation import Job
@@ -21,7 +21,6 @@ _ONLY: dict[str, object] = {
     "presence_penalty": 0,
     "frequency_penalty": 0,
     "repetition_penalty": 1,
-    "echo": False,
     "prompt_logprobs": None,
     "logit_bias": {},
     "stop_token_ids": [],
@@ -98,10 +97,19 @@ class Body(Strict):
 class CompletionBody(Body):
     prompt: Annotated[list[Annotated[int, Field(strict=True)]], Field(fail_fast=True)] | str
     add_special_tokens: bool = True
+    echo: bool | None = None
     logprobs: Annotated[int, Field(ge=0)] | None = None
     logprob_token_ids: list[int] | None = None
     return_tokens_as_token_ids: bool | None = None
     kvgate_forced_token_ids: Annotated[list[int], Field(min_length=1)] | None = None
+
+    @field_validator("prompt", mode="before")
+    @classmethod
+    def _batch_of_one(cls, prompt: object) -> object:
+        is_batch = (
+            isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], list | str)
+        )
+        return prompt[0] if is_batch else prompt  # type: ignore[index]
 
     def job(self, model: Model) -> Job:
         prompt = self.prompt
@@ -124,6 +132,7 @@ class CompletionBody(Body):
             logprobs=self.logprobs,
             logprob_token_ids=self.logprob_token_ids,
             forced=forced,
+            echo=bool(self.echo),
         )
 
 
@@ -148,6 +157,7 @@ class ChatBody(Body):
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] | None = None
     logprobs: bool | None = None
+    echo: Literal[False] | None = None
 
     def job(self, model: Model) -> Job:
         if self.logprobs:

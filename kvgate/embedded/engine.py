@@ -70,7 +70,12 @@ class Engine:
         size = job.chunk or self.settings.chunk or len(job.prompt)
         for position in range(cached, len(job.prompt), size):
             tokens = job.prompt[position : position + size]
-            logits = self.model.forward(tokens, position, cache)
+            if job.echo:
+                each = self.model.last_logits(tokens, position, cache, len(tokens))
+                yield from self._echo(job, position, each)
+                logits = each[-1]
+            else:
+                logits = self.model.forward(tokens, position, cache)
             self.model.synchronize()
             now = time.perf_counter()
             chunks.append(Chunk(len(tokens), (now - started) * 1000))
@@ -102,9 +107,18 @@ class Engine:
                 return
             logits = self.model.forward([token], len(job.prompt) + count - 1, cache)
 
+    def _echo(self, job: Job, position: int, logits: Tensor) -> Iterator[Step]:
+        """Nothing comes before the first token, so it has no logprobs."""
+        if position == 0:
+            tokenizer = self.model.tokenizer
+            text = str(tokenizer.decode(list(job.prompt))) if tokenizer else ""
+            yield Step(job.prompt[0], text, None, None)
+        for row, token in zip(logits, job.prompt[position + 1 :], strict=False):
+            yield Step(token, "", _logprobs(row, token, job), None)
+
     def open_cache(self, job: Job) -> tuple[Cache, int]:
         """The cache that `job` starts from, and how many of its prompt's tokens that covers."""
-        hit = self.prefixes.find(job.salt, job.prompt) if self.prefixes else None
+        hit = self.prefixes.find(job.salt, job.prompt) if self.prefixes and not job.echo else None
         return hit or (self.new_cache(self.model.config), 0)
 
     def keep_prefix(self, job: Job, cache: Cache) -> None:

@@ -18,6 +18,8 @@ class Job:
     logprob_token_ids: Sequence[int] | None = None
     forced: Sequence[int] | None = None
     chunk: int | None = None
+    echo: bool = False
+    """The prompt's tokens come first among the steps, each with its logprobs."""
     aborted: threading.Event = field(default_factory=threading.Event)
 
 

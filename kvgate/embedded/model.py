@@ -31,19 +31,23 @@ class Model:
         parameters = inspect.signature(module.forward).parameters
         self._cache_argument = "cache" if "cache" in parameters else "past_key_values"
 
-    @torch.inference_mode()
     def forward(self, tokens: Sequence[int], position: int, cache: Cache) -> Tensor:
         """Feed `tokens` from `position` on: a cache that evicts holds fewer than came before."""
+        return self.last_logits(tokens, position, cache, 1)[0]
+
+    @torch.inference_mode()
+    def last_logits(self, tokens: Sequence[int], position: int, cache: Cache, count: int) -> Tensor:
+        """The same, with the logits after each of the last `count` tokens."""
         positions = torch.arange(position, position + len(tokens), device=self.device)
         with self._kernels(len(tokens)):
             output = self.module(
                 input_ids=torch.tensor(tokens, dtype=torch.long, device=self.device)[None],
                 position_ids=positions[None],
                 use_cache=True,
-                logits_to_keep=1,
+                logits_to_keep=count,
                 **{self._cache_argument: cache},
             )
-        logits: Tensor = output.logits[0, -1].float()
+        logits: Tensor = output.logits[0, -count:].float()
         return logits
 
     def sample_states(self) -> list[tuple[Tensor, Tensor]]:

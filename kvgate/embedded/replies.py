@@ -98,8 +98,8 @@ class CompletionReply(Reply):
         for step in steps:
             row = step.logprobs or {}
             table["tokens"].append(self._label(step.token))
-            table["token_logprobs"].append(row[step.token])
-            table["top_logprobs"].append({self._label(token): row[token] for token in row})
+            table["token_logprobs"].append(row.get(step.token))
+            table["top_logprobs"].append({self._label(token): row[token] for token in row} or None)
             table["text_offset"].append(self._offset)
             self._offset += len(step.text)
         return table

@@ -10,8 +10,9 @@ from typing import Any
 import pytest
 
 from kvgate.core import InputError, one_line
+from kvgate.core.text import without_home
 from kvgate.plugin import options, replay
-from kvgate.profiles.schema import PROFILE_VERSION
+from kvgate.profiles.schema import LATER_GATES, PROFILE_VERSION
 from kvgate.run.planning import running_order
 from kvgate.run.selection import CellSpec, Selection
 from kvgate.workloads.base import Workload
@@ -44,7 +45,7 @@ def parametrize(metafunc: pytest.Metafunc, selection: Selection) -> None:
 def mark(item: pytest.Item) -> None:
     """A gate with a name of its own gets that marker."""
     workload = _workload(item)
-    if workload and workload.gate not in options.MARKERS:
+    if workload and (workload.gate not in options.MARKERS or workload.gate in LATER_GATES):
         options.add_gate_markers(item.config, [workload.gate])
         item.add_marker(workload.gate)
     spec = parameters(item).get("kv_cell")
@@ -79,25 +80,41 @@ def left_out(items: Sequence[pytest.Item], selection: Selection) -> list[str]:
         if gate in selection.profile.gates:
             reasons += sorted(selection.left_out.get(gate, ()))
             newer += sorted(selection.newer_cells.get(gate, ()))
+        elif gate in selection.profile.lacks:
+            newer.append(gate)
         else:
             reasons.append(f"the {gate} gate, since the profile has no table for it")
     notes = [f"not run: {reason}" for reason in reasons]
     if newer:
         notes.append(
             f"this version {selection.profile.version} profile lacks {', '.join(newer)}: set "
-            f"version = {PROFILE_VERSION} in it to gate every depth and position"
+            f"version = {PROFILE_VERSION} in it to gate those too"
         )
     return notes
 
 
 def rerun_command(item: pytest.Item, spec: CellSpec, selection: Selection) -> str:
-    # With --kv-report, this one cell would replace the whole run's results.
-    flags = asdict(selection.flags) | {"profile": selection.profile_flag, "report": None}
-    if _FIRST_ARM not in parameters(item):
-        flags["kv"] = spec.arm.name
-    words = [f"{options.flag_name(name)}={flags[name]}" for name in options.FLAGS if flags[name]]
+    arm = {} if _FIRST_ARM in parameters(item) else {"kv": spec.arm.name}
     path = os.path.relpath(item.path, item.config.invocation_params.dir)
-    return one_line(shlex.join(["pytest", f"{path}::{_local_id(item)}", *words]))
+    # With --kv-report, this one cell would replace the whole run's results.
+    return _command([f"{path}::{_local_id(item)}"], selection, report=None, **arm)
+
+
+def run_command(config: pytest.Config, selection: Selection) -> str:
+    """Return a command for the same cells, whatever the environment chose for this run."""
+    is_typed = config.args_source is pytest.Config.ArgsSource.ARGS
+    words = list(config.args) if is_typed else []
+    for flag, value in (("-m", config.option.markexpr), ("-k", config.option.keyword)):
+        words += [flag, value] if value else []
+    words += [f"--deselect={each}" for each in config.option.deselect or ()]
+    arms = ",".join(arm.name for arm, _ in selection.pairs)
+    return without_home(_command(words, selection, kv=arms))
+
+
+def _command(words: list[str], selection: Selection, **changes: str | None) -> str:
+    flags = asdict(selection.flags) | {"profile": selection.profile_flag} | changes
+    typed = [f"{options.flag_name(name)}={flags[name]}" for name in options.FLAGS if flags[name]]
+    return one_line(shlex.join(["pytest", *words, *typed]))
 
 
 def _workload(item: pytest.Item) -> type[Workload[Any]] | None:

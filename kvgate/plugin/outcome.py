@@ -10,7 +10,7 @@ import pytest
 
 from kvgate.core import CellResult, InputError, RunResult, one_line, write_results
 from kvgate.core.version import __version__
-from kvgate.plugin import options
+from kvgate.plugin import collection, options
 from kvgate.reports import figures, terminal
 from kvgate.run.baselines import Baseline, replace_baseline
 from kvgate.run.journal import Journals
@@ -153,6 +153,7 @@ class Outcome:
             model=self._selection.model.label,
             verdict=Verdict.ERROR if problem else verdict,
             error=problem,
+            command=collection.run_command(self._config, self._selection),
             notes=self.notes,
             cells=cells,
         )

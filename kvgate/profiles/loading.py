@@ -11,6 +11,7 @@ from kvgate.core.schema import NAME_PATTERN
 from kvgate.profiles import finding
 from kvgate.profiles.gates import GateSettings
 from kvgate.profiles.schema import (
+    LATER_GATES,
     PROFILE_VERSION,
     Arm,
     ArmSettings,
@@ -27,7 +28,15 @@ def read_profile(
 ) -> Profile:
     """The tables of `built_in` gates are checked now, and the others once their gate is known."""
     where = f"profile {path.stem}" if path.parent == finding.BUILT_IN else str(path)
-    data = _read(path, ())
+    written: set[str] = set()
+    data = _read(path, (), written)
+    custom = _table(data.get("custom", {}), where, "custom")
+    namesakes = [gate for gate in LATER_GATES if gate in custom]
+    unasked = [gate for gate in LATER_GATES if gate in data and gate not in written]
+    lacks = [gate for gate in unasked if data["version"] == 1 and gate not in namesakes]
+    for gate in lacks + namesakes:
+        data.pop(gate, None)
+    built_in = {gate: kind for gate, kind in built_in.items() if gate not in namesakes}
     gates = _take_gates(data, built_in, where, "")
     shared = _table(data.pop("server", {}), where, "server")
     declared = _table(data.pop("arms", {}), where, "arms")
@@ -36,7 +45,7 @@ def read_profile(
     server = validate(ServerSettings, shared, where, "server")
     _check_engine(server, engines, where, "server")
     for gate in gates.keys() & built_in.keys():
-        validate(built_in[gate], gates[gate], where, gate)
+        built_in[gate].each(gates[gate], None, gate, where)
     arms = {}
     for name, own in declared.items():
         arm = arms[name] = _arm(name, own, shared, top, [*built_in, *gates], where)
@@ -45,23 +54,35 @@ def read_profile(
             if gate not in gates:
                 raise InputError(f"{where}: arms.{name}.{gate} needs a [{gate}] table.")
             if gate in built_in:
-                built_in[gate].for_arm(gates[gate], arm, gate, where)
-    return Profile(**dict(top), where=where, server=server, arms=arms, gates=gates)
+                built_in[gate].each(gates[gate], arm, gate, where)
+    return Profile(
+        **dict(top),
+        where=where,
+        server=server,
+        arms=arms,
+        gates=gates,
+        namesakes=namesakes,
+        lacks=lacks,
+    )
 
 
-def _read(path: Path, children: tuple[Path, ...]) -> Toml:
+def _read(path: Path, children: tuple[Path, ...], written: set[str]) -> Toml:
+    """`written` gathers the top-level keys of the user's own files."""
     if path.resolve() in children:
         raise InputError(f"{path}: 'extends' leads back to this file. Remove the loop.")
     data = files.read_toml(path)
     files.check_version(path, data.get("version"), PROFILE_VERSION)
     data.setdefault("name", files.slug(path.stem))
     _anchor_paths(data, path.parent.absolute())
+    _anchor_data(data, path.parent.absolute())
+    if path.parent != finding.BUILT_IN:
+        written |= data.keys()
     parent = data.pop("extends", None)
     if parent is None:
         return data
     if not isinstance(parent, str):
         raise InputError(f"{path}: 'extends' must be the name or path of one profile.")
-    inherited = _read(finding.locate(parent, path.parent), (*children, path.resolve()))
+    inherited = _read(finding.locate(parent, path.parent), (*children, path.resolve()), written)
     if "model" in data:
         inherited.pop("revision", None)
     return _merged(inherited, data)
@@ -80,6 +101,19 @@ def _anchor_paths(value: Any, folder: Path, key: str = "") -> Any:
         if value.startswith(("./", "../")) or (is_path and not value.startswith(("$", "~", "-"))):
             return os.path.normpath(folder / value)
     return value
+
+
+def _anchor_data(data: Toml, folder: Path) -> None:
+    """A data set, its grader and a task folder lie beside their profile even without `./`."""
+    datasets = data.get("dataset")
+    keyed = [(t, "path") for t in datasets.values()] if isinstance(datasets, dict) else []
+    for table, key in [*keyed, (data.get("lmeval"), "include_path")]:
+        if not isinstance(table, dict):
+            continue
+        if isinstance(value := table.get(key), str) and not value.startswith(("$", "~")):
+            table[key] = os.path.normpath(folder / value)
+        if key == "path" and "grader" in table:
+            table.setdefault("grader_folder", str(folder))
 
 
 def _merged(base: Toml, own: Toml) -> Toml:

@@ -10,6 +10,8 @@ from kvgate.core import Count, Table, Tokens
 from kvgate.core.schema import Name, Seconds
 
 PROFILE_VERSION = 2
+LATER_GATES = ("dataset", "generation", "lmeval")
+"""Version 1 had none of these, so a project may have a gate of its own under such a name."""
 _SECRET_FLAGS = ("--api-key", "--admin-api-key", "--hf-token")
 _OWNED_FLAGS = {
     "--host": "servers bind to loopback",
@@ -141,6 +143,10 @@ class Profile(ProfileSettings):
     server: ServerSettings
     arms: dict[str, Arm]
     gates: dict[str, dict[str, Any]]
+    namesakes: list[str] = Field(default_factory=list)
+    """The `[custom]` gates that take the place of a built-in one."""
+    lacks: list[str] = Field(default_factory=list)
+    """The gates that it would inherit at a later version."""
 
     def plain_arm(self, kv: str) -> Arm:
         """Return the arm that a bare format name stands for."""

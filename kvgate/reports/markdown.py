@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from kvgate.core import CellResult, RunResult, one_line, printable, redact, wording
-from kvgate.reports import figures, history, outline, tradeoffs
+from kvgate.reports import evidence, figures, history, outline, tradeoffs
 from kvgate.reports.changed import ShownReply, changed_replies
 
 LIMIT = 65_000
@@ -50,6 +50,7 @@ def render_markdown(runs: Sequence[RunResult]) -> str:
         top += f"\n\n**ERROR:** {_code(run.error, 500)}"
     notes = [*history.changes(runs), *outline.notes(run)]
     sections = [
+        *(_evidence(found, run) for found in evidence.evidence(run)),
         _verdicts(run),
         _streaks(runs),
         _Section("Findings", [_finding(cell) for cell in outline.findings(run)]),
@@ -74,6 +75,22 @@ def _fit(sections: list[_Section], room: int) -> str:
         texts[section.title] = section.text(room // (len(sections) - len(texts)))
         room -= _size(texts[section.title])
     return "".join(texts[section.title] for section in sections)
+
+
+def _evidence(found: evidence.Evidence, run: RunResult) -> _Section:
+    rows = [_row(*map(_boxed, row[:-1]), _verdict(row[-1])) for row in found.rows]
+    foot = [f"- Not measured: {', '.join(found.missing)}"] * bool(found.missing)
+    foot += [f"- {_code(note, _PROSE)}" for note in found.unchecked]
+    foot.append(f"- On {', '.join(map(_code, found.setup))}")
+    foot += [f"- Reproduce: {_code(run.command, _PROSE)}"] * bool(run.command)
+    title = f"{_code(found.arm)} against {_code(found.reference)}"
+    return _Section(title, rows, _header(evidence.COLUMNS), "\n".join(foot))
+
+
+def _verdict(text: str) -> str:
+    word, _, cause = text.partition(" (")
+    word = word if word in ("PASS", "no alarm", "not gated") else f"**{word}**"
+    return f"{word} {_boxed(f'({cause}')}" if cause else word
 
 
 def _verdicts(run: RunResult) -> _Section:

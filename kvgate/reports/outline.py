@@ -1,10 +1,14 @@
 """What the Markdown and the page both say about one run, as plain text not yet escaped."""
 
+from collections.abc import Sequence
+
 from kvgate.core import Attestation, CellResult, RunResult
 from kvgate.reports import figures
 from kvgate.stats.verdict import Verdict
 
 COLUMNS = [figures.COLUMNS[-1], *figures.COLUMNS[:-1]]
+CONTROLLED = ("integrity", "cache")
+"""These gates hold an arm against itself, so they say nothing of its format."""
 
 
 def red_first(run: RunResult) -> list[CellResult]:
@@ -72,6 +76,12 @@ def attested(cell: CellResult) -> tuple[Attestation | None, Attestation | None]:
     """Return the arm's server and its reference's, whose key may be `auto (reference)`."""
     others = (server for key, server in cell.servers.items() if key != cell.arm)
     return cell.servers.get(cell.arm), next(others, None)
+
+
+def capacity(cells: Sequence[CellResult], side: int) -> int | None:
+    """Return the KV capacity of the arm (side 0) or of its reference."""
+    counts = (found.kv_capacity_tokens for cell in cells if (found := attested(cell)[side]))
+    return next((tokens for tokens in counts if tokens and 0 < tokens < 2**63), None)
 
 
 def length_of(cell: CellResult) -> int | None:

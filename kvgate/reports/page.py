@@ -9,7 +9,7 @@ from importlib.resources import files
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from kvgate.core import RunResult, printable
-from kvgate.reports import curves, depths, figures, history, outline, tradeoffs
+from kvgate.reports import curves, depths, evidence, figures, history, outline, tradeoffs
 from kvgate.reports.changed import changed_replies
 
 _REPLIES = 30
@@ -27,6 +27,7 @@ def render_page(runs: Sequence[RunResult]) -> str:
         css_hash=base64.b64encode(hashlib.sha256(css.encode()).digest()).decode(),
         run=run,
         runs=runs,
+        arms=evidence.evidence(run),
         verdicts=outline.verdict_rows(run),
         streaks=[streak.row() for streak in history.streaks(runs)],
         findings=outline.findings(run),
@@ -59,7 +60,7 @@ def _template() -> Template:
         keep_trailing_newline=True,
     )
     environment.globals.update(
-        figures=figures, history=history, outline=outline, tradeoffs=tradeoffs
+        evidence=evidence, figures=figures, history=history, outline=outline, tradeoffs=tradeoffs
     )
     return environment.get_template("page.html")
 

@@ -8,8 +8,6 @@ LEGEND = (
     "Accuracy is the arm's worst cell, in points against its reference, with its bound. "
     "Times are at the longest length measured, and + is worse."
 )
-# These hold an arm against itself, so they say nothing of its format.
-_CONTROLLED = ("integrity", "cache")
 
 Effect = tuple[CellResult, CheckResult]
 
@@ -37,23 +35,18 @@ class Tradeoff:
 def tradeoffs(run: RunResult) -> list[Tradeoff]:
     pairs: dict[tuple[str, str], list[CellResult]] = {}
     for cell in outline.measured(run):
-        if cell.gate not in _CONTROLLED:
+        if cell.gate not in outline.CONTROLLED:
             pairs.setdefault((cell.arm, cell.reference), []).append(cell)
     found = []
     for (arm, reference), cells in pairs.items():
         effects = [(c, k) for c in cells for k in c.checks if k.name == "effect" and not k.slice]
         scores = [(cell, check) for cell, check in effects if check.unit == "points"]
-        capacities = _capacity(cells, 0), _capacity(cells, 1)
+        capacities = outline.capacity(cells, 0), outline.capacity(cells, 1)
         times = _longest(effects, "TTFT"), _longest(effects, "time per token")
         if scores and (capacities[0] or any(times)):
             worst = min(scores, key=lambda effect: effect[1].difference)
             found.append(Tradeoff(arm, reference, worst, *capacities, *times))
     return found
-
-
-def _capacity(cells: list[CellResult], side: int) -> int | None:
-    attested = (found.kv_capacity_tokens for c in cells if (found := outline.attested(c)[side]))
-    return next((tokens for tokens in attested if tokens and 0 < tokens < 2**63), None)
 
 
 def _longest(effects: list[Effect], metric: str) -> Effect | None:

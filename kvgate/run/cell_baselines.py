@@ -73,13 +73,11 @@ class CellBaselines:
 
     def would_shrink(self, arm: Arm) -> int:
         """Return the size of a baseline that an update would cut, though its budget is not cut."""
-        workload = self._workload
-        profile = self._selection.profile
-        table = profile.gates[workload.gate]
-        budget = workload.Settings.for_arm(table, arm, workload.gate, profile.where).items
         with suppress(InputError):
             held = read_baseline(self.path(arm)).count
-            return held if min(held, budget) > workload.settings.items else 0
+            # The reference's baseline also serves arms whose budget is larger than this one's.
+            due = self._spec.declared_items if arm is self._spec.arm else held
+            return held if min(held, due) > self._workload.settings.items else 0
         return 0
 
     def check_prompt(self, arm: Arm, stored: Observation | None, fresh: Observation) -> None:

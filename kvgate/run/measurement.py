@@ -158,6 +158,7 @@ def prepare_run(
         if spec.request.name not in SCHEDULES:
             hint = suggest(spec.request.name, SCHEDULES)
             raise InputError(f"{spec.workload.gate} names an unknown schedule. {hint}")
+        spec.workload.check_inputs()
         check_budget(selection, spec)
         slot = selection.slot(spec.arm.name)
         if slot not in devices:

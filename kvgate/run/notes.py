@@ -57,8 +57,8 @@ def _on_baselines(plan: CellPlan, rows: Sequence[Row], found: Attestation | None
     name = plan.arm.name
     if plan.reference_baseline and any(r.arm.id not in plan.reference_baseline.by_id for r in rows):
         yield (
-            f"{plan.reference.name} was run beyond the {plan.reference_baseline.count} items of its "
-            "baseline, where a fault of the whole build cannot show: record more on a good build"
+            f"{plan.reference.name} was run beyond the {plan.reference_baseline.count} items of "
+            "its baseline, where a fault of the whole build cannot show: record more on a good one"
         )
     elif plan.reference_baseline:
         made = plan.reference_baseline.provenance

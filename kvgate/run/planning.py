@@ -133,7 +133,8 @@ def check_budget(selection: Selection, spec: CellSpec) -> None:
             least, limit = for_tail, "tail"
     if least is None or workload.budget < least:
         knob = "--kv-items" if selection.flags.items else f"{workload.gate}.items in the profile"
-        fix = f"It needs at least {least}: raise {knob}, or widen" if least else "Widen"
+        more = f"raise {knob}" if workload.budget == settings.items else "add to its data"
+        fix = f"It needs at least {least}: {more}, or widen" if least else "Widen"
         raise InputError(
             f"{workload.name} on {spec.arm.name} cannot pass on a budget of {workload.budget} "
             f"items, even if every pair is equal. {fix} the {limit}."

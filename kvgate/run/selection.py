@@ -11,6 +11,7 @@ from kvgate.core import InputError, Model, suggest, validate
 from kvgate.core.files import typed_path
 from kvgate.core.text import remember_secret
 from kvgate.profiles import finding
+from kvgate.profiles.gates import GateSettings
 from kvgate.profiles.loading import read_profile
 from kvgate.profiles.schema import Arm, Profile, base_url
 from kvgate.servers.attestation import storage
@@ -55,6 +56,8 @@ class CellSpec:
     reference: Arm
     """The arm's own, or the variant of it that the workload asks for."""
     request: ScheduleRequest
+    declared_items: int
+    """The profile's budget, which a flag may have changed."""
 
     @property
     def id(self) -> str:
@@ -112,46 +115,49 @@ class Selection:
 
     def cells(self, workload: type[Workload[Any]]) -> list[CellSpec]:
         """Return a gate's cells. A gate with no table in the profile has none."""
-        table = self.profile.gates.get(workload.gate)
-        where = self.profile.where
+        profile = self.profile
+        gate = workload.gate
+        table = profile.gates.get(gate)
         if table is None:
-            hint = suggest(workload.gate, self.profile.gates.keys() - WORKLOADS.keys())
-            if workload.gate not in WORKLOADS and hint.startswith("Did"):
-                raise InputError(f"{where} has no [custom.{workload.gate}] table. {hint}")
+            hint = suggest(gate, profile.gates.keys() - WORKLOADS.keys())
+            if gate not in WORKLOADS and hint.startswith("Did"):
+                raise InputError(f"{profile.where} has no [custom.{gate}] table. {hint}")
             return []
-        validate(workload.Settings, table, where, workload.gate)
-        typed: dict[str, Any] = {"items": self._items[0]} if self._items else {}
-        if self._lengths and "lengths" in workload.Settings.model_fields:
-            typed["lengths"] = self._lengths
-        cells = []
+        if gate in profile.namesakes and workload is WORKLOADS[gate]:
+            return []
+        cells: list[CellSpec] = []
         for arm, reference in self.pairs:
-            settings = workload.Settings.for_arm(table, arm, workload.gate, where)
-            merged = settings.model_dump(exclude_unset=True) | typed
-            settings = validate(
-                workload.Settings, merged, "--kv-items or --kv-lengths", workload.gate
-            )
-            for each in workload.cells(settings, self.model):
-                if each.least_profile_version > self.profile.version:
-                    self.newer_cells[workload.gate].add(each.name)
-                    continue
-                if reason := each.cannot_run_on(arm):
-                    self.left_out[workload.gate].add(reason)
-                    continue
-                variant = each.variant(arm)
-                if variant and variant.key == arm.key:
-                    raise InputError(
-                        f"{each.name}: give the arm that variant() returns a `variant`."
-                    )
-                cells.append(CellSpec(each, arm, variant or reference, requested_schedule(each)))
+            for declared in workload.Settings.each(table, arm, gate, profile.where):
+                for each in workload.cells(self._with_flags(declared, gate), self.model):
+                    if self._runs_on(each, arm):
+                        other = _variant(each, arm) or reference
+                        request = requested_schedule(each)
+                        cells.append(CellSpec(each, arm, other, request, declared.items))
             if len(cells) > _MOST_CELLS:
-                raise InputError(f"{workload.gate} has over {_MOST_CELLS:,} cells. Select fewer.")
+                raise InputError(f"{gate} has over {_MOST_CELLS:,} cells. Select fewer.")
         return cells
+
+    def _with_flags(self, settings: GateSettings, gate: str) -> GateSettings:
+        typed: dict[str, Any] = {"items": self._items[0]} if self._items else {}
+        if self._lengths and "lengths" in type(settings).model_fields:
+            typed["lengths"] = self._lengths
+        merged = settings.model_dump(exclude_unset=True) | typed
+        return validate(type(settings), merged, "--kv-items or --kv-lengths", gate)
+
+    def _runs_on(self, workload: Workload[Any], arm: Arm) -> bool:
+        """Keep the reason if it does not."""
+        if workload.least_profile_version > self.profile.version:
+            self.newer_cells[workload.gate].add(workload.name)
+            return False
+        if reason := workload.cannot_run_on(arm):
+            self.left_out[workload.gate].add(reason)
+        return not reason
 
     def plain_test(self, name: str, arm: str) -> CellSpec:
         """Return the cell of a test that takes a server fixture."""
         test = PlainTest(name, self.model)
         pair = next(pair for pair in self.pairs if pair[0].name == arm)
-        return CellSpec(test, *pair, requested_schedule(test))
+        return CellSpec(test, *pair, requested_schedule(test), test.budget)
 
     def arms_beside(self, arm: str) -> dict[str, Arm]:
         """Return the selected arms and the references that share an arm's device."""
@@ -228,6 +234,13 @@ def _check_spelling(arm: Arm, profile: Profile, source: str) -> None:
                 f"{source}: {arm.name} would not run the build of [arms.{declared.name}]. Name "
                 f"{declared.name}, or add a table [arms.{arm.name}]."
             )
+
+
+def _variant(workload: Workload[Any], arm: Arm) -> Arm | None:
+    variant = workload.variant(arm)
+    if variant and variant.key == arm.key:
+        raise InputError(f"{workload.name}: give the arm that variant() returns a `variant`.")
+    return variant
 
 
 def _plain_arm(profile: Profile, name: str, source: str) -> Arm:

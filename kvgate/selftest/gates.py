@@ -9,6 +9,7 @@ from kvgate.core import CellResult, MeasurementError, files, read_results
 from kvgate.profiles.schema import PROFILE_VERSION
 from kvgate.run.selection import Flags, Selection
 from kvgate.run.suite import shipped_gates
+from kvgate.selftest import calls
 from kvgate.selftest.lanes import Lanes
 from kvgate.stats.verdict import Verdict
 from kvgate.workloads import WORKLOADS
@@ -31,9 +32,16 @@ class Gates:
         self.cells = {spec.workload.name: spec for spec in specs}
 
     def write_profile(self, fault: str | None) -> None:
-        self._write_profile(self.profile(fault), "selftest", str(PROFILE), fault)
+        path = self.profile(fault)
+        more = []
+        if "dataset-calls" in self.cells:
+            files.write_atomically(path.with_name("calls.jsonl"), calls.as_json_lines())
+            more.append('dataset.calls.path = "calls.jsonl"')
+        self._write_profile(path, "selftest", str(PROFILE), fault, *more)
 
-    def _write_profile(self, path: Path, name: str, parent: str, fault: str | None) -> None:
+    def _write_profile(
+        self, path: Path, name: str, parent: str, fault: str | None, *more: str
+    ) -> None:
         """The arm gets the fault as a flag of its server. Nothing else in the profile differs."""
         lines = [
             f"version = {PROFILE_VERSION}",
@@ -41,6 +49,7 @@ class Gates:
             f"extends = {json.dumps(parent, ensure_ascii=False)}",
             f'server.env.OMP_NUM_THREADS = "{self._lanes.threads}"',
             *([f'arms.{ARM}.args = ["--fault", "{fault}"]'] if fault else []),
+            *more,
         ]
         files.write_atomically(path, "\n".join(lines) + "\n")
 

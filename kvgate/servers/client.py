@@ -111,7 +111,8 @@ class Client:
         body = {"model": self._model, **GREEDY, **self._extra_body, **fields}
         send = self._stream if body.get("stream") else self._whole
         reply = await self._try(send, route, body, timeout)
-        if reply.finish not in ("stop", "length"):
+        endings = ["stop", "length", *["tool_calls"] * ("tools" in body)]
+        if reply.finish not in endings:
             raise self.invalid(f"did not finish its reply (finish_reason is {reply.finish!r})")
         if reply.completion_tokens == 0 and not reply.text and body["max_tokens"]:
             raise self.invalid("sent not even an end token: usage.completion_tokens is 0")

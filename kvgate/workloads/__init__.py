@@ -3,9 +3,12 @@
 from typing import Any
 
 from kvgate.workloads.base import Workload
+from kvgate.workloads.dataset.workload import Dataset
 from kvgate.workloads.drift.workload import Drift
+from kvgate.workloads.generation.workload import Generation
 from kvgate.workloads.identities import Identities
 from kvgate.workloads.integrity import Integrity
+from kvgate.workloads.lmeval.workload import Lmeval
 from kvgate.workloads.mrcr import Mrcr
 from kvgate.workloads.needle import Needle
 from kvgate.workloads.retrieval import Retrieval
@@ -15,5 +18,8 @@ from kvgate.workloads.timing.ttft import Ttft
 
 WORKLOADS: dict[str, type[Workload[Any]]] = {
     workload.gate: workload
-    for workload in (Needle, Retrieval, Mrcr, Drift, Identities, Integrity, Ttft, Chunk, Decode)
+    for workload in (
+        *(Needle, Retrieval, Mrcr, Dataset, Lmeval, Generation, Drift, Identities, Integrity),
+        *(Ttft, Chunk, Decode),
+    )
 }

@@ -67,6 +67,9 @@ class Workload(Scheduled, ABC, Generic[S]):
         """Say how it would measure on this engine, for `kvgate doctor`."""
         return "greedy completions"
 
+    def check_inputs(self) -> None:
+        """Raise InputError for a fault in the user's files, before any cell of the run begins."""
+
     def prepare(self, progress: Callable[[str], None]) -> None:
         """Fetch and index any data, once, before an item is built or a server started."""
 
@@ -200,11 +203,14 @@ class ScoreWorkload(Workload[Scores]):
     def slices(self) -> Sequence[str]:
         return ()
 
+    def reference_floor(self) -> float:
+        return self.settings.floor
+
     def judge(self, terms: Terms) -> Judge:
-        return ScoreJudge(terms, self.settings.margin, self.settings.floor, self.slices)
+        return ScoreJudge(terms, self.settings.margin, self.reference_floor(), self.slices)
 
     def minimum_items(self, alpha: float) -> int | None:
         return minimum_items(self.settings.margin, alpha)
 
     def check_reference(self, seen: Sequence[Observation], alpha: float | None) -> None:
-        check_floor([observation.value for observation in seen], self.settings.floor, alpha)
+        check_floor([observation.value for observation in seen], self.reference_floor(), alpha)

@@ -171,7 +171,7 @@ def test_a_forced_token_that_displaced_the_kth_is_not_taken_for_it():
     async def post(route, body):
         return {"choices": [{"logprobs": {"content": content}}]}
 
-    assert asyncio.run(replayed(SimpleNamespace(post=post), [5], [9, 9], 3)) == [
+    assert asyncio.run(replayed(SimpleNamespace(post=post), [5], [9, 9], 3)).tops == [
         {"1": -0.5, "2": -2}
     ]
 

@@ -3,6 +3,7 @@ from statistics import median
 from kvgate.core import CheckResult, MeasurementError, Row
 from kvgate.stats.median import MedianTest
 from kvgate.stats.verdict import Verdict
+from kvgate.workloads.drift.perplexity import perplexity
 from kvgate.workloads.judges.base import BASELINE, Judge, Terms, median_figures
 
 # A median cannot see one ruined document, so one at this many budgets is red by itself.
@@ -16,6 +17,7 @@ _LEAST_KL = 1e-9
 # An ignored format drifts by nothing at all, or on a noisy server by about its noise.
 _NO_DRIFT = 1e-12
 _JUST_NOISE = 1.5
+_PERPLEXITYS_SHARE = 0.1  # of the chance of a false FAIL
 
 
 def kl_key(reference: str | None) -> str:
@@ -34,7 +36,9 @@ class DriftJudge(Judge):
     def __init__(self, terms: Terms, max_kl: float, max_ratio: float) -> None:
         self._terms = terms
         self._max_kl = max_kl
-        share = terms.fail_alpha / len(terms.checks)
+        self._for_perplexity = _PERPLEXITYS_SHARE * terms.fail_alpha
+        share = (terms.fail_alpha - self._for_perplexity) / len(terms.checks)
+        self._rows: list[Row] = []
         self._budget = MedianTest(max_kl, terms.alpha, share, sequential=terms.sequential)
         self._ratio = MedianTest(max_ratio, terms.alpha, share, sequential=terms.sequential)
         self._kls: list[float] = []
@@ -50,6 +54,7 @@ class DriftJudge(Judge):
                 f"the reference drifts from itself by {self._noise:.3g} nats, which is beyond the "
                 f"budget of {self._max_kl:g}. Lower server.concurrency, or raise drift.max_kl."
             )
+        self._rows.append(row)
         self._kls.append(row.arm.value)
         self._stored_rows += row.baseline is not None
         self._budget.add(row.arm.value)
@@ -105,11 +110,18 @@ class DriftJudge(Judge):
                     sampled=False,
                 )
             )
-        return checks
+        return checks + self._perplexity()
+
+    def _perplexity(self) -> list[CheckResult]:
+        return perplexity(self._rows, self._terms, self._max_kl, self._for_perplexity)
 
     def notes(self, rows: list[Row]) -> list[str]:
-        stale = self._stored_rows and not self._pairs
-        return [self._terms.other_reference()] if stale else []
+        notes = [self._terms.other_reference()] if self._stored_rows and not self._pairs else []
+        if not self._perplexity():
+            notes.append(
+                "no perplexity: that takes forced decoding, with the forced tokens' logprobs"
+            )
+        return notes
 
     def examples(self, rows: list[Row]) -> list[Row]:
         return sorted(rows, key=lambda row: row.arm.value, reverse=True)

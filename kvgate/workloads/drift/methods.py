@@ -7,42 +7,53 @@ import math
 import secrets
 import sys
 from collections.abc import Awaitable, Callable
-from typing import Any
+from statistics import fmean
+from typing import Any, NamedTuple
 
 from kvgate.servers import Client, Reply, RequestError
 from kvgate.servers.client import GREEDY
 
 Tops = list[dict[str, float]]
-Method = Callable[["Client", list[int], list[int], int], Awaitable[Tops]]
+
+
+class Reading(NamedTuple):
+    tops: Tops
+    loss: float | None
+    """The mean of minus the logprob of the document's own tokens, if the server gave them all."""
+
+
+Method = Callable[["Client", list[int], list[int], int], Awaitable[Reading]]
 # vLLM's stand-in for the logprob of a token that cannot be sampled.
 _MASKED = -9999
 
 
-async def forced(client: Client, prompt: list[int], text: list[int], top: int) -> Tops:
+async def forced(client: Client, prompt: list[int], text: list[int], top: int) -> Reading:
     """The embedded engine feeds the document one decode step at a time."""
     return await _forced_completion(client, prompt, text, top, kvgate_forced_token_ids=text)
 
 
-async def processed(client: Client, prompt: list[int], text: list[int], top: int) -> Tops:
+async def processed(client: Client, prompt: list[int], text: list[int], top: int) -> Reading:
     """So does a vLLM that kvgate has launched, through `kvgate_vllm_hooks`."""
     asked = {"kvgate_forced": ",".join(map(str, [len(prompt), *text]))}
     own = client.arm.extra_body.get("vllm_xargs", {})
-    tops = await _forced_completion(client, prompt, text, top, vllm_xargs=own | asked)
-    if any(min(row.values()) <= _MASKED for row in tops):
+    reading = await _forced_completion(client, prompt, text, top, vllm_xargs=own | asked)
+    if any(min(row.values()) <= _MASKED for row in reading.tops):
         raise client.invalid("gave logprobs from after its logits processors", refused=True)
-    return tops
+    return reading
 
 
 async def _forced_completion(
     client: Client, prompt: list[int], text: list[int], top: int, **fields: Any
-) -> Tops:
+) -> Reading:
     reply = await client.complete(prompt, len(text), **_asking(top), **fields)
     if (reply.choice.get("logprobs") or {}).get("tokens") != [f"token_id:{t}" for t in text]:
         raise client.invalid("did not decode the tokens that it was given", refused=True)
-    return _tops(client, reply, len(text))[1:]
+    tops = _tops(client, reply, len(text))
+    own = [row.get(str(token)) for row, token in zip(tops, text, strict=True)]
+    return Reading(tops[1:], _loss(own[1:]))
 
 
-async def replayed(client: Client, prompt: list[int], text: list[int], top: int) -> Tops:
+async def replayed(client: Client, prompt: list[int], text: list[int], top: int) -> Reading:
     """vLLM does the same with --enable-scale-out and --enable-trace-replay."""
     sampling = GREEDY | {"trace_decode_token_ids": text, "max_tokens": len(text), "logprobs": top}
     body = {"token_ids": prompt, "cache_salt": secrets.token_hex(8), "sampling_params": sampling}
@@ -54,7 +65,13 @@ async def replayed(client: Client, prompt: list[int], text: list[int], top: int)
         rows = [_replayed_top(step) for step in steps]
     except (LookupError, TypeError, AttributeError):
         raise client.invalid("sent no logprobs for a forced decode") from None
-    return _checked(client, rows, len(text))[1:]
+    own = [step.get("logprob") for step in steps]
+    return Reading(_checked(client, rows, len(text))[1:], _loss(own[1:]))
+
+
+def _loss(logprobs: list[Any]) -> float | None:
+    is_whole = all(isinstance(p, int | float) and _MASKED < p <= 1e-3 for p in logprobs)
+    return -fmean(logprobs) if is_whole else None
 
 
 def _token_id(entry: dict[str, Any]) -> str:
@@ -73,7 +90,7 @@ def _replayed_top(step: dict[str, Any]) -> dict[str, float]:
     return row
 
 
-async def portable(client: Client, prompt: list[int], text: list[int], top: int) -> Tops:
+async def portable(client: Client, prompt: list[int], text: list[int], top: int) -> Reading:
     """One request for each position, each on top of the cached prefix."""
     body = _asking(top)
     tops = []
@@ -87,7 +104,7 @@ async def portable(client: Client, prompt: list[int], text: list[int], top: int)
                 "and use a length above the block size"
             )
         tops += _tops(client, reply, 1)
-    return tops
+    return Reading(tops, None)  # the next token is listed only where it is a likely one
 
 
 # A baseline stores its method as an index of this, so a new one goes last.

@@ -19,6 +19,7 @@ from kvgate.workloads.base import AtEachLength
 from kvgate.workloads.drift import documents
 from kvgate.workloads.drift.judge import DriftJudge, is_badly_hit, kl_key
 from kvgate.workloads.drift.methods import METHODS, PORTABLE, Tops, best_method
+from kvgate.workloads.drift.perplexity import LOSS
 from kvgate.workloads.judges.base import Judge, Terms
 from kvgate.workloads.judges.tail import TailJudge, TailSettings
 from kvgate.workloads.scheduling import ScheduleRequest
@@ -134,10 +135,10 @@ class Drift(AtEachLength[DriftSettings]):
             self.settings.top,
         )
         method = list(METHODS.values())[number]
-        tops = await method(*arguments)
-        metrics = {"method": float(number)}
+        tops, loss = await method(*arguments)
+        metrics = {"method": float(number)} | ({} if loss is None else {LOSS: loss})
         if reference is None and item.facts["repeats"]:
-            metrics["noise"] = fmean(self._kls(tops, await method(*arguments)))
+            metrics["noise"] = fmean(self._kls(tops, (await method(*arguments)).tops))
         return item.observed(0.0, tops=tops, metrics=metrics)
 
     def pair(
@@ -146,10 +147,11 @@ class Drift(AtEachLength[DriftSettings]):
         assert other is not None
         kls = self._kls(other.tops, seen.tops)
         agreed = [_best(a) == _best(b) for a, b in zip(other.tops, seen.tops, strict=True)]
+        kept = {name: value for name, value in seen.metrics.items() if name != "noise"}
         update = {
             "value": fmean(kls),
             "series": [float(f"{kl:.3g}") for kl in kls],
-            "metrics": {"method": seen.metrics["method"], "top-1": fmean(agreed)},
+            "metrics": kept | {"top-1": fmean(agreed)},
             "tops": [],
         }
         return seen.model_copy(update=update), other.model_copy(update={"tops": []})

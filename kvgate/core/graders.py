@@ -1,0 +1,145 @@
+"""Graders that a profile or a flag can name. Each scores a reply against its accepted answers."""
+
+import json
+import pkgutil
+import re
+import sys
+from collections.abc import Callable, Sequence
+from decimal import Decimal
+from numbers import Real
+from typing import Any
+
+from kvgate.core.errors import InputError, MeasurementError, suggest
+from kvgate.core.text import one_line
+
+Grader = Callable[[str, Sequence[str]], float]
+"""Raises ValueError for an answer that it cannot use."""
+
+_NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|(?<![\w.])\.\d+)", re.A)
+_CALL_OPENS = re.compile(r'\{\s*"')
+_MOST_CALLS = 256
+
+
+def exact(reply: str, answer: str) -> bool:
+    return reply.strip() == answer.strip()
+
+
+def contains(reply: str, answer: str) -> bool:
+    """Case is ignored, and 12 is not in 123."""
+    wanted = " ".join(answer.casefold().split())
+    before = "(?<![a-z0-9])" * bool(re.match("[a-z0-9]", wanted))
+    after = "(?![a-z0-9])" * bool(re.match("[a-z0-9]", wanted[-1:]))
+    return bool(re.search(before + re.escape(wanted) + after, " ".join(reply.casefold().split())))
+
+
+def number(reply: str, answer: str) -> bool:
+    """The last number of each, so that both may be worked solutions."""
+    wanted = _last_number(answer)
+    if wanted is None:
+        raise ValueError("holds no number")
+    return _last_number(reply) == wanted
+
+
+def regex(reply: str, answer: str) -> bool:
+    try:
+        pattern = re.compile(answer)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise ValueError(f"is no regular expression ({error})") from None
+    if pattern.search("") and pattern.search("\0"):
+        raise ValueError("matches any reply")
+    return bool(pattern.search(reply))
+
+
+def tool_call(reply: str, answer: str) -> bool:
+    """The same calls with the same arguments, in any order."""
+    wanted = _calls(answer)
+    if not wanted:
+        raise ValueError('holds no call such as {"name": "f", "arguments": {"x": 1}}')
+    made = _calls(reply)
+    return len(made) == len(wanted) and all(made.count(c) == wanted.count(c) for c in wanted)
+
+
+GRADERS: dict[str, Callable[[str, str], bool]] = {
+    each.__name__: each for each in (exact, contains, number, regex, tool_call)
+}
+
+
+def grader_named(name: str, folder: str = ".") -> Grader:
+    """`name` is one of GRADERS, or `module:function` with the module importable or in `folder`."""
+    one = GRADERS.get(name.lower()) or _checked(name, own_function(name, folder))
+    # A list, so that each answer is looked at.
+    return lambda reply, answers: float(max([one(reply, answer) for answer in answers]))
+
+
+def own_function(name: str, folder: str) -> Callable[[str, str], Any]:
+    if ":" not in name:
+        hint = suggest(name, [*GRADERS, "module:function"])
+        raise InputError(f"there is no grader {one_line(name, 100)!r}. {hint}")
+    sys.path.append(folder)
+    try:
+        function: Callable[[str, str], Any] = pkgutil.resolve_name(name)
+    except Exception as error:  # importing a user's module can raise anything
+        raise InputError(
+            f"the grader {name} cannot be imported ({_cause(error)}). Put its module in {folder}."
+        ) from None
+    finally:
+        sys.path.remove(folder)
+    if not callable(function):
+        raise InputError(f"the grader {name} is no function. Write one of (reply, answer).")
+    return function
+
+
+def _checked(name: str, function: Callable[[str, str], Any]) -> Callable[[str, str], float]:
+    def grade(reply: str, answer: str) -> float:
+        try:
+            score = function(reply, answer)
+        except Exception as error:
+            raise MeasurementError(
+                f"the grader {name} raised {_cause(error)}. It must score any (reply, answer)."
+            ) from None
+        score = score.item() if hasattr(score, "item") else score  # numpy's bool is not Real
+        if not isinstance(score, Real) or not 0 <= float(score) <= 1:
+            raise MeasurementError(
+                f"the grader {name} returned {one_line(repr(score), 60)}. Return a bool, or a "
+                "number from 0 to 1."
+            )
+        return float(score)
+
+    return grade
+
+
+def _cause(error: Exception) -> str:
+    return one_line(f"{type(error).__name__}: {error}", 200)
+
+
+def _last_number(text: str) -> Decimal | None:
+    found = _NUMBER.findall(text.replace("\N{MINUS SIGN}", "-"))
+    return Decimal(re.sub("[$,]", "", found[-1])) if found else None
+
+
+def _calls(text: str) -> list[tuple[object, object]]:
+    """Read each JSON object that names a function, whether bare or in OpenAI's shape."""
+    calls = []
+    end = 0
+    for _ in range(_MOST_CALLS):
+        if not (opening := _CALL_OPENS.search(text, end)):
+            break
+        try:
+            found, end = json.JSONDecoder().raw_decode(text, opening.start())
+            call = found["function"] if isinstance(found.get("function"), dict) else found
+            arguments = call.get("arguments", call.get("parameters", {}))
+            arguments = json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
+        except (ValueError, RecursionError):
+            return []  # a caller could use none of such a reply
+        if "name" in call:
+            calls.append((call["name"], _typed(arguments)))
+    return calls
+
+
+def _typed(value: object) -> object:
+    """JSON's true is not its 1, and an argument that is null is one that was left out."""
+    if isinstance(value, dict):
+        return {key: _typed(inner) for key, inner in value.items() if inner is not None}
+    if isinstance(value, list):
+        return [_typed(inner) for inner in value]
+    return (value,) if isinstance(value, bool) else value

@@ -1,0 +1,1 @@
+"""A user's own file of prompts and answers, as a gate."""

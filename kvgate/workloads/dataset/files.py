@@ -1,0 +1,68 @@
+"""Stream chosen columns of a JSON Lines, CSV or Parquet file. The content tells the format."""
+
+from collections.abc import Collection, Iterator, Mapping
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from kvgate.analysis.readers.delimited import field_name, read_csv
+from kvgate.analysis.readers.jsonl import is_content, read_jsonl
+from kvgate.analysis.readers.lines import MOST_LINES, place, read_lines
+from kvgate.core import InputError, one_line
+
+_PARQUET = b"PAR1"
+_BATCH = 256
+
+Numbered = tuple[str, Mapping[str, Any]]
+"""`line 7` or `row 7`, and the row under its columns' `field_name`. Other columns may be empty."""
+
+
+def read_rows(path: Path, columns: Collection[str]) -> Iterator[Numbered]:
+    try:
+        with path.open("rb") as file:
+            is_parquet = file.read(len(_PARQUET)) == _PARQUET
+    except OSError as error:
+        raise InputError(
+            f"{place(path)}: cannot be read ({error.strerror}). Check the path."
+        ) from None
+    return _parquet(path, columns) if is_parquet else _text(path, columns)
+
+
+def _text(path: Path, columns: Collection[str]) -> Iterator[Numbered]:
+    rest = read_lines(path)
+    first = next((pair for pair in rest if is_content(pair[1])), None)
+    if first is None:
+        return
+    opening = first[1].strip()
+    lines = chain([first], rest)
+    if opening == "[" or opening.startswith(("[{", "[ {")):
+        raise InputError(
+            f"{place(path, first[0])}: is a JSON array. Write one object a line: jq -c '.[]' FILE"
+        )
+    if opening.startswith("{"):
+        for line, row in read_jsonl(path, lines=lines):
+            yield f"line {line}", {field_name(key): value for key, value in row.items()}
+    else:
+        for line, cells in read_csv(path, list(columns), lines=lines):
+            yield f"line {line}", cells
+
+
+def _parquet(path: Path, columns: Collection[str]) -> Iterator[Numbered]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        file = pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
+        if file.metadata.num_rows > MOST_LINES:
+            raise InputError(f"{place(path)}: has over {MOST_LINES:,} rows. Keep a sample of them.")
+        titles = file.schema_arrow.names
+        wanted = [title for title in titles if field_name(title) in columns]
+        blank = dict.fromkeys(map(field_name, titles))
+        batches = file.iter_batches(_BATCH, columns=wanted or titles[:1], use_threads=False)
+        for number, row in enumerate(chain.from_iterable(b.to_pylist() for b in batches), 1):
+            yield f"row {number}", blank | {field_name(key): value for key, value in row.items()}
+    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+        cause = one_line(str(error), 200)
+        raise InputError(
+            f"{place(path)}: is no whole Parquet file ({cause}). Save it again."
+        ) from None

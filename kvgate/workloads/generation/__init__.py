@@ -1,0 +1,1 @@
+"""Long free-running replies, judged from their text alone."""

@@ -1,0 +1,1 @@
+"""Tasks of lm-evaluation-harness, as a gate."""

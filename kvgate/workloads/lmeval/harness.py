@@ -1,0 +1,202 @@
+"""The harness's side of a task: it builds each document's requests, and grades their replies."""
+
+import contextlib
+import copy
+import io
+import random
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import Field
+
+from kvgate.core import KvgateError, MeasurementError, Model, Tokens, one_line, suggest
+from kvgate.core.schema import Name
+from kvgate.servers.engines.base import expand
+from kvgate.workloads.tasks import TaskSettings
+
+# The harness's own defaults, so that its few-shot examples are the same here.
+_SEED = 0
+_OTHER_SEED = 1234
+_KINDS = ("generate_until", "multiple_choice", "loglikelihood")
+
+
+class LmevalSettings(TaskSettings):
+    tasks: Annotated[list[Name], Field(min_length=1)]
+    include_path: str | None = None
+    metric: str | dict[str, str] = {}
+    filter: str | dict[str, str] = {}
+    num_fewshot: Annotated[int, Field(ge=0, le=1000)] | None = None
+    max_tokens: Tokens | None = None
+    apply_chat_template: bool = False
+    add_bos_token: bool = False
+    confirm_run_unsafe_code: bool = False
+    metadata: dict[str, Any] = {}
+
+
+@dataclass(frozen=True)
+class Document:
+    task: Any
+    requests: list[Any]
+    filter: str
+    metric: str
+
+    @property
+    def is_generated(self) -> bool:
+        return bool(self.requests[0].request_type == "generate_until")
+
+    @property
+    def chance(self) -> float:
+        """What guessing scores."""
+        return 1 / len(self.requests) if len(self.requests) > 1 else 0.0
+
+    @property
+    def target(self) -> str:
+        with _harness(f"read a target of {self.task.task_name}"):
+            return str(self.task.doc_to_target(self.requests[0].doc))
+
+    def score(self, replies: Sequence[object]) -> float:
+        """Each request has one reply: a text, or a logprob and whether it was the likeliest."""
+        name = self.task.task_name
+        task = copy.copy(self.task)
+        task._instances = [
+            replace(request, resps=[reply] * request.repeats, filtered_resps={})
+            for request, reply in zip(self.requests, replies, strict=True)
+        ]
+        with _harness(f"grade a reply of {name}"):
+            task.apply_filters()
+            filtered = [each.filtered_resps[self.filter] for each in task._instances]
+            scores = task.process_results(self.requests[0].doc, filtered)
+        if self.metric not in scores:
+            hint = suggest(self.metric, scores)
+            raise MeasurementError(f"{name} gave no {self.metric}. Set lmeval.metric. {hint}")
+        score = scores[self.metric]
+        if not isinstance(score, int | float | np.number | np.bool) or not 0 <= score <= 1:
+            raise MeasurementError(
+                f"{self.metric} of {name} is {one_line(repr(score), 60)}, and no score from 0 to "
+                f"1 for one document. Set lmeval.metric to one that is: it has {', '.join(scores)}."
+            )
+        return float(score)
+
+
+def load(name: str, settings: LmevalSettings, model: Model) -> list[Document]:
+    """Return the documents of a task, or of each task of a group, in the harness's order."""
+    documents = []
+    # Its progress bars would bury the run's own.
+    with _harness(f"load {name}"), _seeded(), contextlib.redirect_stderr(io.StringIO()):
+        for task in _manager(name, settings, model).load([name])["tasks"].values():
+            _check(task, settings)
+            filters = [each.name for each in getattr(task, "_filters", [])] or ["none"]
+            chosen = (
+                _chosen("filter", settings.filter, name, filters),
+                _metric(task, name, settings),
+            )
+            by_document = defaultdict(list)
+            for request in _requests(task, settings, model):
+                by_document[request.doc_id].append(request)
+            documents += [Document(task, requests, *chosen) for requests in by_document.values()]
+    return documents
+
+
+def _manager(name: str, settings: LmevalSettings, model: Model) -> Any:
+    try:
+        from lm_eval.tasks import TaskManager
+
+        TaskManager.load  # noqa: B018
+    except (ImportError, AttributeError):
+        raise MeasurementError(
+            "the lmeval gate needs lm-evaluation-harness 0.4.13 or later. Install kvgate's "
+            "`lmeval` extra, or set lmeval = false in the profile."
+        ) from None
+    folder = settings.include_path and expand(settings.include_path, "lmeval.include_path")
+    if folder and not Path(folder).is_dir():
+        raise MeasurementError(f"lmeval.include_path: {folder} is no folder. Correct it.")
+    metadata = {"pretrained": model.name} | settings.metadata
+    # Indexing the harness's own tasks takes seconds.
+    manager = TaskManager(include_path=folder, include_defaults=False, metadata=metadata)
+    if name not in manager.all_subtasks:
+        manager = TaskManager(include_path=folder, metadata=metadata)
+    if name not in manager.all_tasks:
+        hint = one_line(suggest(name, manager.all_tasks), 100)
+        raise MeasurementError(f"the harness has no task {name!r}. Check include_path. {hint}")
+    return manager
+
+
+def _check(task: Any, settings: LmevalSettings) -> None:
+    name = task.task_name
+    if task.OUTPUT_TYPE not in _KINDS or getattr(task, "MULTIMODAL", False):
+        raise MeasurementError(
+            f"{name} is no generation or multiple-choice task on text. Remove it from "
+            "lmeval.tasks. For perplexity, use the drift gate with your own documents."
+        )
+    if getattr(task, "UNSAFE_CODE", False) and not settings.confirm_run_unsafe_code:
+        raise MeasurementError(
+            f"{name} runs the code that the model writes. To allow that, set "
+            "lmeval.confirm_run_unsafe_code = true."
+        )
+
+
+def _requests(task: Any, settings: LmevalSettings, model: Model) -> list[Any]:
+    """Few-shot examples are drawn in turn, so every document is built, whatever the budget."""
+    own = task.get_config("num_fewshot")
+    if own != 0:  # as in the harness, a task that forbids examples gets none
+        shots = (own or 0) if settings.num_fewshot is None else settings.num_fewshot
+        task.set_config(key="num_fewshot", value=shots)
+    task.set_fewshot_seed(seed=_OTHER_SEED)
+    chat = settings.apply_chat_template
+    task.build_all_requests(
+        apply_chat_template=chat,
+        fewshot_as_multiturn=chat,
+        chat_template=model.chat_text if chat else None,
+    )
+    return list(task.instances)
+
+
+def _metric(task: Any, name: str, settings: LmevalSettings) -> str:
+    """By default, the first that the harness averages and of which more is better."""
+    better = [metric for metric, higher in task.higher_is_better().items() if higher is not False]
+    averaged = [m for m in better if getattr(task.aggregation().get(m), "__name__", "") == "mean"]
+    if not better:
+        raise MeasurementError(
+            f"{task.task_name} has no metric of which more is better. Remove it."
+        )
+    return _chosen("metric", settings.metric, name, [*averaged, *better])
+
+
+def _chosen(key: str, wanted: str | dict[str, str], task: str, offered: Sequence[str]) -> str:
+    choice = wanted if isinstance(wanted, str) else wanted.get(task, offered[0])
+    if choice not in offered:
+        raise MeasurementError(
+            f"lmeval.{key}: {task} offers no {choice!r}. {suggest(choice, offered)}"
+        )
+    return choice
+
+
+@contextlib.contextmanager
+def _seeded() -> Iterator[None]:
+    """A task may shuffle its choices with the global generators."""
+    ours, numpys = random.getstate(), np.random.get_state()
+    random.seed(_SEED)
+    np.random.seed(_OTHER_SEED)
+    try:
+        yield
+    finally:
+        random.setstate(ours)
+        np.random.set_state(numpys)
+
+
+@contextlib.contextmanager
+def _harness(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except KvgateError:
+        raise
+    except Exception as error:  # a task's own code can raise anything
+        cause = one_line(f"{type(error).__name__}: {error}".strip(), 400)
+        raise MeasurementError(
+            f"the harness could not {doing} ({cause}). Check the task's file, and that its data "
+            "can be reached."
+        ) from None
