@@ -1,11 +1,12 @@
 """Pair two files of scores by id, and decide once on all the pairs."""
 
 import math
-from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from kvgate.analysis.bins import Pair, bin_pairs
 from kvgate.analysis.readers.lines import place
 from kvgate.analysis.readers.score_results import RESULTS
 from kvgate.analysis.readers.scores import Score, ScoreFile, differ, listing, natural, quoted
@@ -16,11 +17,8 @@ from kvgate.stats.verdict import Comparison, Verdict, worst
 
 POOLED = "all"
 ALPHA = 0.05
-MOST_BINS = 200
 _FEW_UNPAIRED = 3
 _UNPAIRED_SHARE_OF_MARGIN = 0.2
-
-Pair = tuple[Score | None, Score | None]
 
 
 @dataclass(frozen=True)
@@ -69,6 +67,12 @@ class FileComparison:
         return [cell for cell in self.bins if cell.paired.verdict is Verdict.FAIL]
 
     @property
+    def suspects(self) -> list[BinComparison]:
+        """The bins that lost more than the margin, on too few pairs for an alarm."""
+        lost = [cell for cell in self.bins if cell.paired.difference < -self.margin]
+        return [cell for cell in lost if cell.paired.verdict is Verdict.INCONCLUSIVE]
+
+    @property
     def verdict(self) -> Verdict:
         if self.verdict_of(self.pooled) is Verdict.ERROR:
             return Verdict.ERROR
@@ -103,32 +107,35 @@ class FileComparison:
 
 
 def compare_files(
-    reference: ScoreFile, candidate: ScoreFile, margin: float, *, allow_unpaired: bool = False
+    reference: ScoreFile,
+    candidate: ScoreFile,
+    margin: float,
+    *,
+    allow_unpaired: bool = False,
+    bin_by: Sequence[str] = (),
 ) -> FileComparison:
     faults = list(dict.fromkeys(reference.faults + candidate.faults))
+    reference.adopt_scope(candidate)
+    candidate.adopt_scope(reference)
     if not faults:
         _check_comparable(reference, candidate)
-    by_bin = _pair(reference, candidate)
-    names = sorted((name for name in by_bin if name is not None), key=natural)
-    if len(names) > MOST_BINS:
-        raise InputError(
-            f"{_both(reference, candidate)} have {len(names):,} bins, over the limit of "
-            f"{MOST_BINS}. Group the rows into fewer, or remove the field 'bin'."
-        )
-    pairs = [pair for group in by_bin.values() for pair in group]
+    pairs = _pair(reference, candidate)
+    notes = _notes(reference, candidate, pairs)
+    bins = bin_pairs(pairs, bin_by, _both(reference, candidate), notes)
     # A bin that holds every row repeats the pooled test, so it adds no chance of a false alarm.
-    fail_alpha = ALPHA / (1 + len(names)) if len(by_bin) > 1 else ALPHA
+    is_split = any(len(group) < len(pairs) for group in bins.values())
+    fail_alpha = ALPHA / (1 + len(bins)) if is_split else ALPHA
     found = FileComparison(
         margin,
         _side(reference, candidate),
         _side(candidate, reference),
         bins=[
-            _cell(f"{name} (bin)" if name == POOLED else name, by_bin[name], margin, fail_alpha)
-            for name in names
+            _cell(f"{name} (bin)" if name == POOLED else name, group, margin, fail_alpha)
+            for name, group in bins.items()
         ],
         pooled=_cell(POOLED, pairs, margin, fail_alpha),
         faults=faults,
-        notes=_notes(reference, candidate, pairs),
+        notes=notes,
         allow_unpaired=allow_unpaired,
     )
     scored = [a.value for a, b in pairs if a and b and a.value is not None and b.value is not None]
@@ -150,13 +157,19 @@ def _both(reference: ScoreFile, candidate: ScoreFile) -> str:
 
 
 def _check_comparable(reference: ScoreFile, candidate: ScoreFile) -> None:
-    for kind in ("metric", "filter", "gate"):
-        one, other = reference.chosen.get(kind), candidate.chosen.get(kind)
-        if differ(one, other) and "score" not in (one, other):
-            raise InputError(
-                f"{_both(reference, candidate)} differ in their {kind}: {quoted(one)} against "
-                f"{quoted(other)}. Give two runs of the same task."
-            )
+    by_task = reference.chosen_by_task, candidate.chosen_by_task
+    tasks = [task for task in by_task[0] if task in by_task[1]]
+    choices = {f" for {quoted(task)}": [side[task] for side in by_task] for task in tasks}
+    if not all(by_task):
+        choices[""] = [reference.chosen, candidate.chosen]
+    for task, sides in choices.items():
+        for kind in ("metric", "filter", "gate"):
+            one, other = (chosen.get(kind) for chosen in sides)
+            if differ(one, other) and "score" not in (one, other):
+                raise InputError(
+                    f"{_both(reference, candidate)} differ in their {kind}{task}: {quoted(one)} "
+                    f"against {quoted(other)}. Give two runs of the same task."
+                )
     if reference.rows.keys().isdisjoint(candidate.rows):
         raise InputError(
             f"{_both(reference, candidate)} have no id in common: the first has "
@@ -165,20 +178,21 @@ def _check_comparable(reference: ScoreFile, candidate: ScoreFile) -> None:
         )
 
 
-def _pair(reference: ScoreFile, candidate: ScoreFile) -> dict[str | None, list[Pair]]:
-    by_bin: dict[str | None, list[Pair]] = defaultdict(list)
+def _pair(reference: ScoreFile, candidate: ScoreFile) -> list[Pair]:
+    pairs: list[Pair] = []
     for item, before in reference.rows.items():
         after = candidate.rows.get(item)
         if after and (cause := _mismatch(before, after)):
             raise InputError(
-                f"{place(reference.path, before.line)} and {place(candidate.path, after.line)}: "
+                f"{place(before.path or reference.path, before.line)} and "
+                f"{place(after.path or candidate.path, after.line)}: "
                 f"id {quoted(item)} {cause}"
             )
-        by_bin[before.bin or (after.bin if after else None)].append((before, after))
+        pairs.append((before, after))
     for item, after in candidate.rows.items():
         if item not in reference.rows:
-            by_bin[after.bin].append((None, after))
-    return by_bin
+            pairs.append((None, after))
+    return pairs
 
 
 def _mismatch(before: Score, after: Score) -> str | None:
@@ -230,6 +244,8 @@ def _tally(rows: list[Score]) -> Tally:
 def _notes(reference: ScoreFile, candidate: ScoreFile, pairs: list[Pair]) -> list[str]:
     notes = reference.notes + candidate.notes
     for role, file in (("reference", reference), ("candidate", candidate)):
+        if file.skipped:
+            notes.append(f"Tasks of the {role} that were skipped: {listing(file.skipped)}.")
         if file.repeats:
             notes.append(f"Rows of the {role} that repeat an id, counted once: {file.repeats:,}.")
         if several := sum(len(tries) > 1 for tries in file.tries.values()):

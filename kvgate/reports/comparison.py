@@ -108,6 +108,7 @@ def _proved(found: FileComparison) -> list[str]:
             f"{_seen(found.pooled)}, proved to be {_points(pooled.lower)} or better, "
             f"within the margin of {margin}.",
             *["Not every bin is proved."] * bool(found.unproved),
+            *_suspects(found),
         ]
     return [
         f"{_seen(found.pooled)}, proved to lie in {_interval(pooled.lower, pooled.upper)}, "
@@ -115,6 +116,17 @@ def _proved(found: FileComparison) -> list[str]:
         f"About {pooled.needed:,} pairs like these would settle it."
         if pooled.needed
         else "It lies so near the margin that no number of pairs is likely to settle it.",
+    ]
+
+
+def _suspects(found: FileComparison) -> list[str]:
+    if not found.suspects:
+        return []
+    worst = min(found.suspects, key=lambda cell: cell.paired.difference)
+    more = f", the worst of {len(found.suspects)} such bins" * (len(found.suspects) > 1)
+    return [
+        f"Bin {quoted(worst.name)} has {_seen(worst)}{more}: beyond the margin, but not proved "
+        "so. Run more of its items."
     ]
 
 
@@ -130,7 +142,8 @@ def _left_out(role: str, side: ComparedFile) -> list[str]:
         for item in side.errored[:_NAMED]:
             row = side.file.rows[item]
             cause = one_line(row.error or "it has no score", 120)
-            lines.append(f"  id {quoted(item)}, line {row.line}: {cause}")
+            line = f", line {row.line}" if row.line else ""
+            lines.append(f"  id {quoted(item)}{line}: {cause}")
         if len(side.errored) > _NAMED:
             lines.append(f"  and {len(side.errored) - _NAMED:,} more, which --json lists")
     if side.unpaired:

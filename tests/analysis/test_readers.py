@@ -121,7 +121,9 @@ def test_files_as_people_save_them(save, text):
         ('{"id": 1, "score": 1}\n{"id": 2, "score": 0,}', "line 2: not valid JSON"),
         ('[{"id": 1}]', "JSON array"),
         ('{\n "results": {}\n}', "--log_samples"),
-        (b"PK\3\4\0", "not text"),
+        (b"PAR1\0", "not text"),
+        (b"PK\3\4\0", "damaged zip"),
+        (b"PK\3\4PK\5\6" + bytes(18), "no log of Inspect AI"),
     ],
 )
 def test_refusals_name_the_cause(save, text, cause):

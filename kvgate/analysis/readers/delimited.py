@@ -12,7 +12,7 @@ from kvgate.analysis.readers.lines import LINE_LIMIT, Lines, place, read_lines
 from kvgate.core import InputError
 
 _DELIMITERS = ",;\t|"
-_HEADER_WITHIN = 50
+HEADER_WITHIN = 50
 
 
 @lru_cache(maxsize=1024)
@@ -30,8 +30,12 @@ def read_csv(
     serves a caller that has begun to read the file.
     """
     rest = iter(lines or read_lines(path))
-    csv.field_size_limit(max(csv.field_size_limit(), LINE_LIMIT))
-    top, delimiter, header = _find_header(path, rest, keys)
+    if (found := _find_header(rest, keys)) is None:
+        raise InputError(
+            f"{place(path)}: found no header in the first {HEADER_WITHIN} lines. Add one that has "
+            f"two columns or more, one of them named {' or '.join(keys)}."
+        )
+    top, delimiter, header = found
     names = [field_name(title) for title in header]
     for name, count in Counter(names).items():
         if name and count > 1:
@@ -57,16 +61,16 @@ def read_csv(
         ) from None
 
 
-def _find_header(
-    path: Path, lines: Iterator[tuple[int, str]], keys: Sequence[str]
-) -> tuple[int, str, list[str]]:
-    for number, line in islice(lines, _HEADER_WITHIN):
+def has_header(lines: Lines, keys: Sequence[str]) -> bool:
+    return _find_header(lines, keys) is not None
+
+
+def _find_header(lines: Lines, keys: Sequence[str]) -> tuple[int, str, list[str]] | None:
+    csv.field_size_limit(max(csv.field_size_limit(), LINE_LIMIT))
+    for number, line in islice(lines, HEADER_WITHIN):
         for delimiter in _DELIMITERS:
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             titles = [cell.strip() for cell in cells]
             if sum(map(bool, titles)) > 1 and any(field_name(title) in keys for title in titles):
                 return number, delimiter, titles
-    raise InputError(
-        f"{place(path)}: found no header in the first {_HEADER_WITHIN} lines. Add one that has "
-        f"two columns or more, one of them named {' or '.join(keys)}."
-    )
+    return None

@@ -12,6 +12,7 @@ FILE_LIMIT = 8192 * MIB
 LINE_LIMIT = 64 * MIB
 MOST_LINES = 5_000_000
 _PIECE_LIMIT = 256 * MIB
+_LFS_POINTER = "version https://git-lfs.github.com/spec/"
 
 Lines = Iterable[tuple[int, str]]
 
@@ -29,9 +30,18 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
                 raise _too_large(path)
             yield from _numbered(path, _decoded(file))
     except OSError as error:
-        raise InputError(
-            f"{place(path)}: cannot be read ({error.strerror}). Check the path."
-        ) from None
+        raise _unreadable(path, error) from None
+
+
+def first_bytes(path: Path) -> bytes:
+    """Return enough to tell a format by. A pipe gives none, since it can be read only once."""
+    try:
+        if not path.is_file():
+            return b""
+        with path.open("rb") as file:
+            return file.read(4096)
+    except OSError as error:
+        raise _unreadable(path, error) from None
 
 
 def _decoded(file: io.BufferedReader) -> Iterator[str]:
@@ -51,6 +61,11 @@ def _numbered(path: Path, lines: Iterable[str]) -> Iterator[tuple[int, str]]:
         size += len(line)
         if size > FILE_LIMIT or number > MOST_LINES:
             raise _too_large(path)
+        if number == 1 and line.lstrip("\ufeff").startswith(_LFS_POINTER):
+            raise InputError(
+                f"{place(path)}: is a Git LFS pointer, not the file itself. Run git lfs pull in "
+                "its repository. In GitHub Actions, give actions/checkout lfs: true."
+            )
         if "\0" in line:
             raise InputError(
                 f"{place(path, number)}: not text. Save it as UTF-8 CSV or JSON Lines."
@@ -61,6 +76,10 @@ def _numbered(path: Path, lines: Iterable[str]) -> Iterator[tuple[int, str]]:
                 "Write one row a line."
             )
         yield number, line.lstrip("\ufeff")  # joining files with `cat` leaves marks inside
+
+
+def _unreadable(path: Path, error: OSError) -> InputError:
+    return InputError(f"{place(path)}: cannot be read ({error.strerror}). Check the path.")
 
 
 def _too_large(path: Path) -> InputError:

@@ -1,65 +1,129 @@
 """Read a file of scores, telling its format from its content."""
 
 import re
-from itertools import chain
+from dataclasses import replace
+from itertools import chain, islice
 from pathlib import Path
 
-from kvgate.analysis.readers.delimited import field_name, read_csv
+from kvgate.analysis.readers import harness, inspect_logs, predictions
+from kvgate.analysis.readers.delimited import HEADER_WITHIN, field_name, has_header, read_csv
+from kvgate.analysis.readers.documents import listed, opens_document, read_document
 from kvgate.analysis.readers.jsonl import is_content, read_jsonl
-from kvgate.analysis.readers.lines import Lines, place, read_lines
+from kvgate.analysis.readers.lines import Lines, first_bytes, place, read_lines
+from kvgate.analysis.readers.means import opening_of, refuse_means
 from kvgate.analysis.readers.score_results import read_result_scores
-from kvgate.analysis.readers.score_rows import CSV, IDS, JSON_LINES, read_score_rows
+from kvgate.analysis.readers.score_rows import CSV, IDS, JSON_LINES, Rows, read_score_rows
 from kvgate.analysis.readers.scores import Choice, ScoreFile
 from kvgate.core import RESULTS_FORMAT, InputError
 
 _RESULTS = re.compile(rf'"format"\s*:\s*"{RESULTS_FORMAT}"')
+_INSPECT = re.compile(rb'\{\s*"version":\s*\d+,\s*"status":\s*"\w+",\s*"eval":')
+_TIMES = re.compile(r'"(ttfts|ttft_s|guidellm_version|time_to_first_token)"|\bttft_m?s\b')
 _ARRAY = re.compile(r"\[\s*(\{|\]|$)")
-# A document's first line is a lone brace or ends inside it; a row's closes the object.
-_DOCUMENT = re.compile(r"\{(.*[\[{,])?")
+_UNPAIRABLE = (
+    "Give each row an 'id', or its 'question' or 'answer'. If a row is the mean of many items, "
+    "give the file of those items: means alone allow no verdict."
+)
 
 
 def read_scores(path: Path, choice: Choice) -> ScoreFile:
-    rest = read_lines(path)
-    first = next((pair for pair in rest if is_content(pair[1])), None)
-    if first is None:
-        raise InputError(f"{place(path)}: is empty. Check the path, and that the run finished.")
-    opening, lines = first[1].strip(), chain([first], rest)
-    if _ARRAY.match(opening):
-        raise InputError(
-            f"{place(path, first[0])}: is a JSON array. Write one object a line: jq -c '.[]' FILE"
-        )
-    if _DOCUMENT.fullmatch(opening) or _RESULTS.search(opening):
-        side = _document(path, lines, choice)
-    elif opening.startswith("{"):
-        side = _json_lines(path, lines, choice)
+    start = first_bytes(path)
+    if start.startswith(b"PK\3\4"):
+        side = inspect_logs.read_eval(path, choice)
+    elif _INSPECT.match(start):
+        side = _document(path, "", choice)
     else:
-        side = ScoreFile(path, CSV)
-        read_score_rows(side, read_csv(path, IDS, lines=lines), choice)
+        side = _text(path, choice)
     if not side.rows and not side.faults:
         raise InputError(" ".join([*side.notes, f"{place(path)}: has no rows. Run it again."]))
     return side
 
 
-def _document(path: Path, lines: Lines, choice: Choice) -> ScoreFile:
-    if not any(_RESULTS.search(line) for _, line in lines):
+def _text(path: Path, choice: Choice) -> ScoreFile:
+    rest = read_lines(path)
+    first = next((pair for pair in rest if is_content(pair[1])), None)
+    if first is None:
+        raise InputError(f"{place(path)}: is empty. Check the path, and that the run finished.")
+    line = first[1].strip()
+    if _ARRAY.match(line):
         raise InputError(
-            f"{place(path)}: is neither kvgate's results.json nor one JSON object a line. From "
-            "lm-evaluation-harness, give the samples_*.jsonl file that --log_samples writes."
+            f"{place(path, first[0])}: is a JSON array. Write one object a line: jq -c '.[]' FILE"
         )
-    if not path.is_file():
-        raise InputError(f"{place(path)}: kvgate's results cannot come from a pipe. Name the file.")
-    return read_result_scores(path, choice)
+    head = [first, *islice(rest, HEADER_WITHIN - 1)]
+    opening = opening_of(head)
+    if opens_document(line) or _RESULTS.search(line):
+        return _document(path, opening, choice)
+    if line.startswith("{"):
+        side = ScoreFile(path, JSON_LINES)
+        rows = _json_rows(side, chain(head, rest))
+    else:
+        side = ScoreFile(path, CSV)
+        rows = read_csv(path, _header_keys(path, head), lines=chain(head, rest))
+    return _from_rows(side, rows, opening, choice)
 
 
-def _json_lines(path: Path, lines: Lines, choice: Choice) -> ScoreFile:
-    side = ScoreFile(path, JSON_LINES)
-
-    def note_torn(line: int) -> None:
-        side.notes.append(f"{place(path, line)}: the last line is torn, and was left out.")
-
-    rows = (
-        (line, {field_name(key): value for key, value in row.items()})
-        for line, row in read_jsonl(path, on_torn=note_torn, lines=lines)
+def _document(path: Path, opening: str, choice: Choice) -> ScoreFile:
+    if path.is_file() and _RESULTS.search(opening):
+        return read_result_scores(path, choice)
+    document = read_document(path)
+    if document.get("format") == RESULTS_FORMAT:
+        return read_result_scores(path, choice)
+    if inspect_logs.is_log(document):
+        return inspect_logs.read_log(path, document, listed(document, "samples"), choice)
+    _refuse_known(path, opening)
+    raise InputError(
+        f"{place(path)}: is not kvgate's results.json, a log of Inspect AI or one JSON object a "
+        "line. If it holds only means, give the file that has each item."
     )
-    read_score_rows(side, rows, choice)
+
+
+def _json_rows(side: ScoreFile, lines: Lines) -> Rows:
+    def note_torn(line: int) -> None:
+        side.notes.append(f"{place(side.path, line)}: the last line is torn, and was left out.")
+
+    for line, row in read_jsonl(side.path, on_torn=note_torn, lines=lines):
+        yield line, {field_name(key): value for key, value in row.items()}
+
+
+def _header_keys(path: Path, head: list[tuple[int, str]]) -> tuple[str, ...]:
+    # A reply further down may hold the word "id" between two commas.
+    if has_header(head[:1], ["predicted_answer"]):
+        return ("predicted_answer",)
+    for keys in (IDS, ("predicted_answer", *predictions.ITEM_KEYS)):
+        if has_header(head, keys):
+            return keys
+    _refuse_known(path, opening_of(head))
+    raise InputError(
+        f"{place(path)}: found no header that names an item in the first {HEADER_WITHIN} lines. "
+        f"{_UNPAIRABLE}"
+    )
+
+
+def _from_rows(side: ScoreFile, rows: Rows, opening: str, choice: Choice) -> ScoreFile:
+    rest = iter(rows)
+    if (first := next(rest, None)) is None:
+        return side
+    line, row = first
+    rows = chain([first], rest)
+    layout = predictions.layout_of(row)
+    if side.format == JSON_LINES and harness.is_sample(row):
+        rows = harness.harness_rows(side.path, rows, choice)
+        choice = harness.narrowed(choice, rows) if choice.in_folder else choice
+        read_score_rows(side, rows, choice)
+        return side
+    if row.keys().isdisjoint(IDS):
+        if not layout and row.keys().isdisjoint(predictions.ITEM_KEYS):
+            _refuse_known(side.path, opening)
+            raise InputError(f"{place(side.path, line)}: the row has no id. {_UNPAIRABLE}")
+        side.format = layout or side.format
+        rows = predictions.identified(side, rows)
+    if layout or choice.grader:
+        rows = predictions.graded(side, rows, choice)
+    read_score_rows(side, rows, replace(choice, metric="score") if choice.grader else choice)
     return side
+
+
+def _refuse_known(path: Path, opening: str) -> None:
+    if _TIMES.search(opening) and "aiperf_version" not in opening:
+        raise InputError(f"{place(path)}: holds times, not scores. Give it to kvgate ttft.")
+    refuse_means(path, opening)

@@ -1,10 +1,11 @@
 """Scores from flat rows: appended JSON Lines, lm-evaluation-harness samples and CSV."""
 
 import re
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections import Counter
+from collections.abc import Iterable
 
 from kvgate.analysis.readers.delimited import field_name
+from kvgate.analysis.readers.labels import Entry, Fields, label, labels_of, scope_of
 from kvgate.analysis.readers.lines import place
 from kvgate.analysis.readers.scores import Choice, Score, ScoreFile, choose, listing, quoted
 from kvgate.core import InputError
@@ -13,43 +14,46 @@ JSON_LINES, HARNESS, CSV = "JSON Lines", "lm-evaluation-harness samples", "CSV"
 IDS = ("id", "doc_id", "item_id", "sample_id")
 
 # A field of any other name might be a time or a loss, so it is read only on request.
-_SCORES = ("acc", "acc_norm", "accuracy", "correct", "em", "exact_match", "f1")
+SCORES = ("acc", "acc_norm", "accuracy", "correct", "em", "exact_match", "f1")
 _TRIES = ("epoch", "repeat", "rep", "seed", "trial")
 _NOT_METRICS = frozenset({*IDS, *_TRIES, "", "bin", "error", "target"})
 _NO_ERROR = frozenset({"", "-", "0", "false", "n/a", "na", "nan", "no", "none", "null"})
-_TOTALS = frozenset({"average", "mean", "sum", "total"})
+TOTALS = frozenset({"average", "mean", "sum", "total"})
 _NUMBER = re.compile(r"([+-]?(?:[0-9]+(?:[.,][0-9]*)?|[.,][0-9]+)(?:e[+-]?[0-9]+)?)\s*(%?)")
-_WHOLE = re.compile(r"[0-9]+\.0")
 
-Fields = Mapping[str, Any]
+Rows = Iterable[tuple[int | None, Fields]]
 
 
-def read_score_rows(side: ScoreFile, rows: Iterable[tuple[int, Fields]], choice: Choice) -> None:
+def read_score_rows(side: ScoreFile, rows: Rows, choice: Choice) -> None:
     """Fill `side` from numbered rows whose keys are in the spelling of `field_name`."""
     wanted = field_name(choice.metric) if choice.metric else None
     metrics: set[str] = set()
     filters: set[str] = set()
     numeric: set[str] = set()
+    entries: list[Entry] = []
     for line, row in rows:
         item = _id(side, line, row)
-        if side.format == CSV and item.lower() in _TOTALS:
+        if side.format == CSV and item.lower() in TOTALS:
             side.notes.append(f"{place(side.path, line)}: left out the row {quoted(item)}.")
             continue
         if side.format == JSON_LINES and "doc_id" in row and "id" not in row:
             side.format = HARNESS
-        if (name := _label(row.get("filter"))) is not None:
+        if choice.skip_tasks and (task := label(row.get("task"))) and choice.skips(task):
+            side.skipped.add(task)
+            continue
+        if (name := label(row.get("filter"))) is not None:
             filters.add(name)
             if choice.filter not in (None, name):
                 continue
         offered = _metrics(row, wanted)
         metrics.update(offered)
         if not metrics:
-            numeric.update(key for key, value in row.items() if _number(value) is not None)
+            numeric.update(key for key, value in row.items() if number(value) is not None)
         # An ambiguous file is read to its end, so that the refusal lists every choice.
         if len(metrics) <= 1 and (choice.filter or len(filters) <= 1):
-            score = _score(side, line, row, offered[0] if offered else None)
-            side.add(item, score, last_stands=side.format == JSON_LINES, attempt=_attempt(row))
-    side.average_tries()
+            score = _score(side, line, row, offered[0] if offered else None, choice)
+            entries.append((item, attempt_of(row), score))
+    _add_entries(side, entries)
     if filters:
         side.chosen["filter"] = choose(side.path, "filter", "--filter", choice.filter, filters)
     if metrics:
@@ -57,13 +61,35 @@ def read_score_rows(side: ScoreFile, rows: Iterable[tuple[int, Fields]], choice:
     elif any(score.error is None for score in side.rows.values()):
         others = listing(numeric - _NOT_METRICS)
         fix = f"Choose the metric with --metric: {others}." if others else "Add one."
-        raise InputError(f"{place(side.path)}: has no field {quoted(wanted or 'score')}. {fix}")
+        raise InputError(
+            f"{place(side.path)}: has no field {quoted(wanted or 'score')}. {fix} "
+            "If it has replies and answers, --grader can score them."
+        )
 
 
-def _id(side: ScoreFile, line: int, row: Fields) -> str:
+def _add_entries(side: ScoreFile, entries: list[Entry]) -> None:
+    side.scope = scope_of(entries)
+    if side.scope:
+        side.notes.append(
+            f"{place(side.path)}: ids repeat across {listing(side.scope)}, so rows are paired by "
+            "that too."
+        )
+    is_log = side.format == JSON_LINES
+    scored: Counter[tuple[str, str]] = Counter()
+    for name, attempt, score in entries:
+        item = score.scoped(name, side.scope)
+        if side.repeats_are_tries:
+            turn = scored[item, attempt]  # an error shares it with the score that follows
+            scored[item, attempt] += score.value is not None
+            attempt = f"{attempt} #{turn}"
+        side.add(item, score, last_stands=is_log, attempt=attempt)
+    side.average_tries()
+
+
+def _id(side: ScoreFile, line: int | None, row: Fields) -> str:
     for key in IDS:
         if key in row:
-            if (item := _label(row[key])) is not None and not isinstance(row[key], dict | list):
+            if (item := label(row[key])) is not None and not isinstance(row[key], dict | list):
                 return item
             break
     raise InputError(
@@ -72,14 +98,8 @@ def _id(side: ScoreFile, line: int, row: Fields) -> str:
     )
 
 
-def _attempt(row: Fields) -> str:
-    return " ".join(f"{key} {label}" for key in _TRIES if (label := _label(row.get(key))))
-
-
-def _label(value: object) -> str | None:
-    """Spell 7, 7.0 and "7" alike, since a trip through a data frame turns one into another."""
-    text = "" if value is None else str(value).strip()
-    return (text[:-2] if _WHOLE.fullmatch(text) else text) or None
+def attempt_of(row: Fields) -> str:
+    return " ".join(f"{key} {name}" for key in _TRIES if (name := label(row.get(key))))
 
 
 def _metrics(row: Fields, wanted: str | None) -> list[str]:
@@ -87,14 +107,16 @@ def _metrics(row: Fields, wanted: str | None) -> list[str]:
         return [wanted] if wanted in row else []
     if isinstance(declared := row.get("metrics"), list) and "doc_id" in row:
         return [field_name(str(name)) for name in declared]
-    return ["score"] if "score" in row else [name for name in _SCORES if name in row]
+    return ["score"] if "score" in row else [name for name in SCORES if name in row]
 
 
-def _score(side: ScoreFile, line: int, row: Fields, metric: str | None) -> Score:
+def _score(
+    side: ScoreFile, line: int | None, row: Fields, metric: str | None, choice: Choice
+) -> Score:
     raw = row.get(metric) if metric else None
-    error, value = _error(row), None
+    error, value = error_of(row), None
     if error is None and raw not in (None, ""):
-        value = _number(raw)
+        value = number(raw)
         if value is None or not 0 <= value <= 1:
             raise InputError(
                 f"{place(side.path, line)}: {quoted(metric)} is {quoted(raw)}, not a finite number "
@@ -103,23 +125,24 @@ def _score(side: ScoreFile, line: int, row: Fields, metric: str | None) -> Score
             )
     return Score(
         value,
-        _label(row.get("bin")),
+        label(row.get("bin")) if not choice.bins or "bin" in choice.bins else None,
         line,
         error,
-        digest=_label(row.get("doc_hash")),
-        prompt=_label(row.get("prompt_hash")),
+        digest=label(row.get("doc_hash")),
+        prompt=label(row.get("prompt_hash")),
         cut_off=row.get("finish") == "length",
+        labels=labels_of(row, choice.bins),
     )
 
 
-def _error(row: Fields) -> str | None:
+def error_of(row: Fields) -> str | None:
     error = row.get("error")
     if error and str(error).strip().lower() not in _NO_ERROR:
         return str(error)[:200]
     return "its finish is 'error'" if row.get("finish") == "error" else None
 
 
-def _number(value: object) -> float | None:
+def number(value: object) -> float | None:
     if isinstance(value, int | float):
         return value
     text = value.strip().lower() if isinstance(value, str) else ""

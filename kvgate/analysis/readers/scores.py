@@ -1,7 +1,8 @@
 import math
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +21,13 @@ class Score(NamedTuple):
     prompt: str | None = None
     """A prompt's hash that may differ for harmless reasons, such as a date in a chat template."""
     cut_off: bool = False
+    labels: Mapping[str, str] = {}
+    """What it may be binned by, such as its task, by column."""
+    path: Path | None = None
+    """Its file, where the side is a folder."""
+
+    def scoped(self, item: str, scope: Sequence[str]) -> str:
+        return "/".join([*(self.labels[key] for key in scope if key in self.labels), item])
 
 
 @dataclass(frozen=True)
@@ -33,6 +41,15 @@ class Choice:
     arm: str | None = None
     other_arm: str | None = None
     arm_flag: str = "--arm"
+    grader: str | None = None
+    bins: tuple[str, ...] = ()
+    skip_tasks: tuple[str, ...] = ()
+    latest: bool = False
+    in_folder: bool = False
+    """There, `metric` and `filter` are lists with commas, since tasks differ in theirs."""
+
+    def skips(self, task: str) -> bool:
+        return any(fnmatchcase(task, pattern) for pattern in self.skip_tasks)
 
 
 @dataclass
@@ -51,6 +68,17 @@ class ScoreFile:
     bins_are_cells: bool = False
     tries: dict[str, dict[str, Score]] = field(default_factory=dict)
     """By id and then by try, for the rows that name one."""
+    repeats_are_tries: bool = False
+    scope: tuple[str, ...] = ()
+    """The columns that are part of each id, as in niah/7."""
+    chosen_by_task: dict[str, dict[str, str]] = field(default_factory=dict)
+    skipped: set[str] = field(default_factory=set)
+
+    def adopt_scope(self, other: "ScoreFile") -> None:
+        """Name the rows like those of a side whose ids repeat across tasks, where these do not."""
+        if other.scope and not self.scope:
+            self.scope = other.scope
+            self.rows = {row.scoped(item, self.scope): row for item, row in self.rows.items()}
 
     def add(self, item: str, new: Score, *, last_stands: bool = False, attempt: str = "") -> None:
         """Record a row. Unless the file is an appended log, its order must not pick a winner."""
@@ -78,6 +106,7 @@ class ScoreFile:
             self.rows[item] = (errored or scores[0])._replace(
                 value=None if errored else math.fsum(values) / len(values),
                 bin=part,
+                labels=max((s.labels for s in scores), key=lambda each: sorted(each.items())),
                 cut_off=any(score.cut_off for score in scores),
             )
 
@@ -87,7 +116,7 @@ class ScoreFile:
         self.repeats += 1
         self._check_same_item(item, old, new, same_score=not last_stands)
         kept = new if last_stands or old.value is None else old
-        return kept._replace(bin=new.bin or old.bin)
+        return kept._replace(bin=new.bin or old.bin, labels=kept.labels or old.labels)
 
     def _check_same_item(
         self, item: str, old: Score, new: Score, *, same_score: bool = False
@@ -95,8 +124,9 @@ class ScoreFile:
         scores_differ = same_score and differ(old.value, new.value)
         if scores_differ or differ(old.bin, new.bin) or differ(old.digest, new.digest):
             also = f" (also on line {old.line})" if old.line else ""
+            where = place(new.path or self.path, new.line)
             raise InputError(
-                f"{place(self.path, new.line)}: id {quoted(item)} appears twice{also}, with "
+                f"{where}: id {quoted(item)} appears twice{also}, with "
                 "another score, bin or document. Keep one run of one task, make the ids unique, "
                 "or number an id's tries in a field 'epoch'."
             )
