@@ -1,23 +1,33 @@
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 from kvgate.analysis.context_cap import CapStudy, figures
 from kvgate.analysis.readers.lines import place
 from kvgate.analysis.readers.ttft import ArmTimes, Skips
+from kvgate.analysis.ttft_lengths import Span, spans_of
 from kvgate.core import Figure, InputError
 from kvgate.stats.ranks import MOST_SAMPLES, fewest_samples, ratio_bounds
 from kvgate.stats.verdict import Verdict, worst
 
 ALPHA = 0.05
+_COLD_NOTES = {
+    "assumed": "Some requests have no count of cached tokens, and --assume-cold vouches for them.",
+    "unproved": "Some requests have no count of cached tokens, so either side may have been warm.",
+}
 
 
 @dataclass(frozen=True)
 class LengthVerdict:
     """One prompt length. The bounds are on the slowdown as a fraction, like the threshold."""
 
-    prompt_tokens: int
+    span: Span
     lower: float | None
     upper: float | None
     verdict: Verdict
+    is_within: bool = False
+    """Whether the bound is under the threshold. To pass, the requests must be cold too."""
 
 
 @dataclass(frozen=True)
@@ -29,32 +39,52 @@ class TtftComparison:
     threshold: float
     cells: list[LengthVerdict]
     notes: list[str]
+    cold: str
+    """Whether the requests are "proved" cold, "assumed" to be, or "unproved"."""
 
     @property
     def verdict(self) -> Verdict:
         return worst(cell.verdict for cell in self.cells)
 
     def figures(self, cell: LengthVerdict) -> list[Figure]:
-        length = cell.prompt_tokens
-        return figures(self.study, length, *(side.times(length) for side in self.sides.values()))
+        return figures(self.study, cell.span.median, *_times(self.sides, cell.span))
 
 
 def compare_times(
-    sides: dict[str, ArmTimes], skips: Skips, study: CapStudy, threshold: float
+    sides: dict[str, ArmTimes],
+    skips: Skips,
+    study: CapStudy,
+    threshold: float,
+    *,
+    assume_cold: bool = False,
 ) -> TtftComparison:
     _check_apart(*sides.values())
-    lengths = _lengths(sides, skips)
-    fail_alpha = ALPHA / len(lengths)
-    cells = [_judge(sides, length, threshold, fail_alpha) for length in lengths]
+    _check_skips(sides, skips)
+    spans = spans_of(list(sides.values()), threshold)
+    _check_counts(sides, spans)
+    fail_alpha = ALPHA / len(spans)
+    cells = [_judge(sides, span, threshold, fail_alpha, assume_cold) for span in spans]
     notes = [note for side in sides.values() for note in side.notes]
+    cold = "proved"
+    if not all(sample.is_proved_cold for side in sides.values() for sample in side.samples):
+        cold = "assumed" if assume_cold else "unproved"
+        notes.append(_COLD_NOTES[cold])
+    if any(len(times) > MOST_SAMPLES for span in spans for times in _times(sides, span)):
+        notes.append(f"A bound takes at most {MOST_SAMPLES} samples a side, spread evenly.")
+    is_paired = spans[0].is_paired
+    if is_paired:
+        notes.append(
+            "Lengths vary, so each request is held against the other side's of its length."
+        )
     if any(skips.values()) and not any(side.warm_up for side in sides.values()):
         notes.append("--skip-reps left nothing out: it counts from rep 0.")
-    if any(cell.lower is None and cell.verdict is not Verdict.PASS for cell in cells):
+    if any(cell.lower is None and not cell.is_within for cell in cells):
+        fewest = _fewest_pairs if is_paired else fewest_samples
         notes.append(
-            f"? marks too few samples for a bound. PASS takes {fewest_samples(ALPHA)} a side, "
-            f"and FAIL {fewest_samples(fail_alpha)}."
+            f"? marks too few samples for a bound. PASS takes {fewest(ALPHA)} a side, "
+            f"and FAIL {fewest(fail_alpha)}."
         )
-    return TtftComparison(sides, study, threshold, cells, notes)
+    return TtftComparison(sides, study, threshold, cells, notes, cold)
 
 
 def _check_apart(reference: ArmTimes, candidate: ArmTimes) -> None:
@@ -67,40 +97,76 @@ def _check_apart(reference: ArmTimes, candidate: ArmTimes) -> None:
             )
 
 
-def _lengths(sides: dict[str, ArmTimes], skips: Skips) -> list[int]:
-    every = [sample for side in sides.values() for sample in (*side.samples, *side.warm_up)]
-    first = {sample.prompt_tokens: sample for sample in reversed(every)}
+def _check_skips(sides: dict[str, ArmTimes], skips: Skips) -> None:
+    lengths = {s.prompt_tokens for side in sides.values() for s in (*side.samples, *side.warm_up)}
     for length in skips:
-        if length is not None and length not in first:
-            known = ", ".join(map(str, sorted(first)))
+        if length is not None and length not in lengths:
+            known = ", ".join(map(str, sorted(lengths)[:50]))
             raise InputError(f"--skip-reps: no sample has {length} tokens. The lengths: {known}.")
+
+
+def _check_counts(sides: dict[str, ArmTimes], spans: list[Span]) -> None:
     # Rarest first: a row of the wrong length is the cause, and the gap that it leaves the effect.
-    for length in sorted(first, key=lambda n: sum(len(side.at(n)) for side in sides.values())):
+    for span in sorted(spans, key=lambda span: sum(map(len, _times(sides, span)))):
         for role, side in sides.items():
-            samples = side.at(length)
-            if len(samples) < 2:
-                raise InputError(
-                    f"{(samples[0] if samples else first[length]).place}: each side needs at "
-                    f"least two samples of {length} tokens, warm-up aside, and the {role} has "
-                    f"{len(samples)}. Check that length, or measure more."
-                )
-            if len(samples) > MOST_SAMPLES:
-                raise InputError(
-                    f"{samples[MOST_SAMPLES].place}: the exact bound takes at most {MOST_SAMPLES} "
-                    "samples a side at one length. Keep the first ones."
-                )
-    return sorted(first)
+            samples = side.within(span.shortest, span.longest)
+            if len(samples) >= 2 or span.is_paired:
+                continue
+            others = (
+                sample
+                for each in sides.values()
+                for warm_up in (False, True)
+                for sample in each.within(span.shortest, span.longest, warm_up=warm_up)
+            )
+            first = samples[0] if samples else next(others)
+            varying = " Where lengths vary, send both sides the same prompts." * (
+                not first.is_exact
+            )
+            raise InputError(
+                f"{first.place}: each side needs at least two samples of {span.median} tokens, "
+                f"warm-up aside, and the {role} has {len(samples)}. Check that length, or measure "
+                f"more.{varying}"
+            )
+
+
+def _times(sides: dict[str, ArmTimes], span: Span) -> list[list[float]]:
+    return [[s.ttft_s for s in side.within(span.shortest, span.longest)] for side in sides.values()]
 
 
 def _judge(
-    sides: dict[str, ArmTimes], length: int, threshold: float, fail_alpha: float
+    sides: dict[str, ArmTimes], span: Span, threshold: float, fail_alpha: float, assume_cold: bool
 ) -> LengthVerdict:
-    reference, candidate = (side.times(length) for side in sides.values())
+    reference, candidate = map(_thinned, _times(sides, span))
+    bounds = _paired_bounds if span.is_paired else ratio_bounds
     lower, upper = (
         None if ratio is None else round(ratio - 1, 12)  # 1.05 - 1 is a little over 0.05
-        for ratio in ratio_bounds(reference, candidate, ALPHA, fail_alpha)
+        for ratio in bounds(reference, candidate, ALPHA, fail_alpha)
     )
     if upper is not None and upper < threshold:
-        return LengthVerdict(length, lower, upper, Verdict.PASS)
+        samples = (s for side in sides.values() for s in side.within(span.shortest, span.longest))
+        is_cold = assume_cold or all(sample.is_proved_cold for sample in samples)
+        verdict = Verdict.PASS if is_cold else Verdict.INCONCLUSIVE
+        return LengthVerdict(span, lower, upper, verdict, is_within=True)
     proved = lower is not None and lower > threshold
-    return LengthVerdict(length, lower, upper, Verdict.FAIL if proved else Verdict.INCONCLUSIVE)
+    return LengthVerdict(span, lower, upper, Verdict.FAIL if proved else Verdict.INCONCLUSIVE)
+
+
+def _thinned(times: list[float]) -> list[float]:
+    """The choice does not look at the times, so the bound stays exact."""
+    count = min(len(times), MOST_SAMPLES)
+    return [times[n * len(times) // count] for n in range(count)]
+
+
+def _paired_bounds(
+    reference: Sequence[float], candidate: Sequence[float], alpha: float, fail_alpha: float
+) -> tuple[float | None, float | None]:
+    """The sign test's bounds on the median ratio of a pair."""
+    ratios = sorted(after / before for before, after in zip(reference, candidate, strict=True))
+    count = len(ratios)
+    tails = list(accumulate(math.comb(count, k) / 2**count for k in range(count)))
+    low, high = (sum(tail <= level for tail in tails) for level in (fail_alpha, alpha))
+    return ratios[low - 1] if low else None, ratios[-high] if high else None
+
+
+def _fewest_pairs(alpha: float) -> int:
+    return math.ceil(-math.log2(alpha))

@@ -15,7 +15,11 @@ from kvgate.reports.ttft import as_json, as_text
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("reference", metavar="REFERENCE", help="a JSON Lines file, or a quoted glob")
+    add(
+        "reference",
+        metavar="REFERENCE",
+        help="JSON Lines, CSV, a file of vllm bench serve, guidellm or aiperf, or a quoted glob",
+    )
     add("candidate", metavar="CANDIDATE", help="the same prompt lengths, after the change")
     add("--threshold", type=float, default=0.05, help="the slowdown to rule out (default: 0.05)")
     add(
@@ -24,6 +28,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         metavar="N|LENGTH=N",
         help="leave out reps 0 to N-1 as warm-up, at every length or at one; repeatable",
+    )
+    add(
+        "--assume-cold",
+        action="store_true",
+        help="vouch that requests with no count of cached tokens hit no prefix cache",
     )
     add("--json", action="store_true", help="print JSON instead of tables")
     add = parser.add_mutually_exclusive_group().add_argument
@@ -38,8 +47,11 @@ def run(args: argparse.Namespace) -> int:
         )
     skips = _skips(args.skip_reps)
     study = _study(args.profile, args.study)
-    sides = {role: read_side(getattr(args, role), skips) for role in ("reference", "candidate")}
-    report = compare_times(sides, skips, study, args.threshold)
+    sides = {
+        role: read_side(getattr(args, role), skips, assume_cold=args.assume_cold)
+        for role in ("reference", "candidate")
+    }
+    report = compare_times(sides, skips, study, args.threshold, assume_cold=args.assume_cold)
     print(json.dumps(as_json(report), indent=1) if args.json else as_text(report))
     return report.verdict.exit_code
 

@@ -4,12 +4,13 @@ from typing import Any
 
 from kvgate.analysis.context_cap import CAVEAT, buffer_figures
 from kvgate.analysis.readers.lines import place
-from kvgate.analysis.readers.ttft import Sample
+from kvgate.analysis.readers.ttft_samples import Sample
 from kvgate.analysis.ttft import LengthVerdict, TtftComparison
 from kvgate.core import Figure, table
 from kvgate.stats.verdict import Verdict
 
 JSON_VERSION = 1
+_MOST_LISTED = 600
 _MEASURED_KEYS = (
     "reference_s",
     "candidate_s",
@@ -26,6 +27,7 @@ def as_json(report: TtftComparison) -> dict[str, Any]:
         "version": JSON_VERSION,
         "verdict": report.verdict.value,
         "threshold": report.threshold,
+        "cold": report.cold,
         "cells": [_cell_json(report, cell) for cell in report.cells],
         "sources": [
             {"side": role, "path": str(path), "sha256": digest}
@@ -42,7 +44,9 @@ def _cell_json(report: TtftComparison, cell: LengthVerdict) -> dict[str, Any]:
     found = report.figures(cell)
     measured = [figure.value for figure in found if figure.basis == "MEASURED"]
     return {
-        "prompt_tokens": cell.prompt_tokens,
+        "prompt_tokens": cell.span.median,
+        "lengths": [cell.span.shortest, cell.span.longest],
+        "paired": cell.span.is_paired,
         **dict(zip(_MEASURED_KEYS, measured, strict=True)),
         "lower": cell.lower,
         "upper": cell.upper,
@@ -66,9 +70,8 @@ def _samples(report: TtftComparison, cell: LengthVerdict) -> list[tuple[str, Sam
     return [
         (role, sample, warm_up)
         for role, side in report.sides.items()
-        for warm_up, samples in ((True, side.warm_up), (False, side.samples))
-        for sample in samples
-        if sample.prompt_tokens == cell.prompt_tokens
+        for warm_up in (True, False)
+        for sample in side.within(cell.span.shortest, cell.span.longest, warm_up=warm_up)
     ]
 
 
@@ -81,12 +84,15 @@ def as_text(report: TtftComparison) -> str:
     blocks = [table(("side", "file", "SHA-256"), sources)]
     buffers = buffer_figures(report.study)
     for cell in report.cells:
-        title = f"{cell.prompt_tokens:,} tokens"
+        title = f"{cell.span.name} tokens"
         samples = [
             [role, str(s.rep), f"{s.ttft_s} s", "warm-up" if warm_up else "MEASURED", s.place]
             for role, s, warm_up in _samples(report, cell)
         ]
-        blocks.append(table((title, "rep", "TTFT", "basis", "from"), samples))
+        if len(samples) <= _MOST_LISTED:
+            blocks.append(table((title, "rep", "TTFT", "basis", "from"), samples))
+        else:
+            blocks.append(f"{title}: {len(samples):,} samples, which --json lists.")
         blocks.append(figure_table(title, [f for f in report.figures(cell) if f not in buffers]))
     if buffers:
         bandwidth = report.study.bandwidth_gb_s
@@ -107,9 +113,10 @@ def figure_table(title: str, found: list[Figure]) -> str:
 
 def _verdict_row(report: TtftComparison, cell: LengthVerdict) -> list[str]:
     bounds = ("?" if bound is None else f"{bound:+.1%}" for bound in (cell.lower, cell.upper))
+    ends = cell.span.shortest, cell.span.longest
     return [
-        f"{cell.prompt_tokens:,}",
-        " and ".join(str(len(side.at(cell.prompt_tokens))) for side in report.sides.values()),
+        cell.span.name,
+        " and ".join(str(len(side.within(*ends))) for side in report.sides.values()),
         f"[{', '.join(bounds)}]",
         f"{report.threshold:+.1%}",
         cell.verdict.name,
@@ -119,7 +126,16 @@ def _verdict_row(report: TtftComparison, cell: LengthVerdict) -> list[str]:
 def _conclusion(report: TtftComparison) -> str:
     verdict = report.verdict
     limit = f"{100 * report.threshold:g}%"
-    at = ", ".join(f"{cell.prompt_tokens:,}" for cell in report.cells if cell.verdict is verdict)
+    cells = [cell for cell in report.cells if cell.verdict is verdict]
+    if verdict is Verdict.INCONCLUSIVE:
+        cells = [cell for cell in cells if not cell.is_within]
+    if not cells:
+        return (
+            f"{verdict.name}: any slowdown is under {limit}, but the files do not prove that the "
+            "requests were cold. If prefix caching was off, or no prompt shared its start with an "
+            "earlier one, say so with --assume-cold."
+        )
+    at = ", ".join(cell.span.name for cell in cells)
     finding = {
         Verdict.PASS: f"any slowdown is proved to be under {limit}",
         Verdict.FAIL: f"a slowdown of more than {limit} is proved",

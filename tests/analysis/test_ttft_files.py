@@ -155,7 +155,6 @@ def test_other_rows_and_copies_do_not_count(ttft):
         ("none-*", [], "no such file"),
         (".", [], "not a regular file"),
         ([], [], "no row has"),
-        (rows(range(1, 252)), [], "line 251: the exact bound takes at most"),
         (rows([1, 2]), ["--skip-reps=1"], "b.jsonl, line 2: each side needs at least two"),
         (rows([1, 2]), ["--skip-reps=3200=1"], "no sample has 3200 tokens"),
         (rows([1, 2]), ["--skip-reps=one"], "not N or LENGTH=N"),

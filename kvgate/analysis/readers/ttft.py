@@ -1,60 +1,64 @@
-"""Read one arm's cold TTFT samples from JSON Lines files, and refuse any that is not valid."""
+"""Read one arm's cold TTFT samples from files, and refuse any that is not valid."""
 
 import difflib
 import glob
 import hashlib
-import json
-import unicodedata
+import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import chain, islice
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from kvgate.analysis.readers.jsonl import read_jsonl
-from kvgate.analysis.readers.lines import place
-from kvgate.core import InputError, one_line
+from kvgate.analysis.readers.delimited import HEADER_WITHIN, has_header
+from kvgate.analysis.readers.documents import dig, opens_document, read_document
+from kvgate.analysis.readers.jsonl import is_content, read_jsonl
+from kvgate.analysis.readers.lines import first_bytes, place, read_lines
+from kvgate.analysis.readers.means import opening_of, refuse_means
+from kvgate.analysis.readers.ttft_csv import TIME_COLUMNS, csv_samples
+from kvgate.analysis.readers.ttft_samples import (
+    Sample,
+    proves_cold,
+    refuse_failed,
+    seconds,
+    shown,
+    whole,
+    word,
+)
+from kvgate.analysis.readers.ttft_tools import Objects, tool_of, tool_samples
+from kvgate.core import InputError
 from kvgate.core.files import typed_path
 
 _CACHED = "usage.prompt_tokens_details.cached_tokens"
-_SHORTEST_S = 1e-9
-_LONGEST_S = 1e9  # keeps every ratio finite
+_GUIDELLM = re.compile(rb'\{"(benchmarks": \[|metadata": \{[^{}]*"guidellm_version")')
+_LENGTH = attrgetter("prompt_tokens")
 
 Skips = Mapping[int | None, int]
 """How many repetitions are warm-up, by prompt length. The key None covers the other lengths."""
 
 
-@dataclass(frozen=True)
-class Sample:
-    path: Path
-    line: int
-    prompt_tokens: int
-    rep: int
-    ttft_s: float
-
-    @property
-    def place(self) -> str:
-        return place(self.path, self.line)
-
-
 @dataclass
 class ArmTimes:
+    """One side's samples, from the shortest prompt to the longest."""
+
     sha256: dict[Path, str] = field(default_factory=dict)
     samples: list[Sample] = field(default_factory=list)
     warm_up: list[Sample] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
-    def at(self, length: int) -> list[Sample]:
-        return [sample for sample in self.samples if sample.prompt_tokens == length]
+    def within(self, shortest: int, longest: int, *, warm_up: bool = False) -> list[Sample]:
+        samples = self.warm_up if warm_up else self.samples
+        start = bisect_left(samples, shortest, key=_LENGTH)
+        return samples[start : bisect_right(samples, longest, key=_LENGTH)]
 
-    def times(self, length: int) -> list[float]:
-        return [sample.ttft_s for sample in self.at(length)]
 
-
-def read_side(pattern: str, skips: Skips) -> ArmTimes:
+def read_side(pattern: str, skips: Skips, *, assume_cold: bool = False) -> ArmTimes:
     side = ArmTimes()
     known: dict[tuple[int, int, float], Sample] = {}
     for path in _expand(pattern):
-        for sample in _read_file(path, side.notes):
+        for sample in _read_file(path, side.notes, assume_cold):
             first = known.setdefault((sample.prompt_tokens, sample.rep, sample.ttft_s), sample)
             skip = skips.get(sample.prompt_tokens, skips.get(None, 0))
             if first is not sample:
@@ -63,6 +67,8 @@ def read_side(pattern: str, skips: Skips) -> ArmTimes:
                 (side.warm_up if sample.rep < skip else side.samples).append(sample)
         with path.open("rb") as file:
             side.sha256[path] = hashlib.file_digest(file, "sha256").hexdigest()
+    side.samples.sort(key=_LENGTH)
+    side.warm_up.sort(key=_LENGTH)
     return side
 
 
@@ -81,14 +87,41 @@ def _expand(pattern: str) -> list[Path]:
     return paths
 
 
-def _read_file(path: Path, notes: list[str]) -> Iterator[Sample]:
+def _read_file(path: Path, notes: list[str], assume_cold: bool) -> Iterator[Sample]:
+    # guidellm writes every prompt into one line, which can be over the limit for a line.
+    is_report = _GUIDELLM.match(first_bytes(path))
+    head = [] if is_report else list(islice(_filled(path), HEADER_WITHIN))
+    objects: Iterator[tuple[int, dict[str, Any]]] = read_jsonl(path)
+    if is_report or (head and opens_document(head[0][1])):
+        objects = iter([(1, read_document(path))])
+    elif head and not head[0][1].lstrip().startswith(("{", "[")):
+        refuse_means(path, opening_of(head))  # first, since their cells name the time too
+        if has_header(head, TIME_COLUMNS):
+            return csv_samples(path, notes)
+        raise InputError(
+            f"{place(path)}: is not JSON, and has no CSV header with ttft_s or ttft_ms. Give one "
+            "request a row, with its prompt_tokens: means alone allow no verdict."
+        )
+    first = list(islice(objects, 1))
+    if first and (tool := tool_of(first[0][1])):
+        return tool_samples(tool, path, chain(first, objects), notes)
+    return _own_samples(path, chain(first, objects), notes, assume_cold)
+
+
+def _filled(path: Path) -> Iterator[tuple[int, str]]:
+    return (pair for pair in read_lines(path) if is_content(pair[1]))
+
+
+def _own_samples(
+    path: Path, rows: Objects, notes: list[str], assume_cold: bool
+) -> Iterator[Sample]:
     reps: dict[tuple[int, int], Sample] = {}
     others = 0
-    for line, row in read_jsonl(path):
+    for line, row in rows:
         if not _counts(row, place(path, line)):
             others += 1
             continue
-        sample = _sample(row, path, line)
+        sample = _sample(row, path, line, assume_cold)
         first = reps.setdefault((sample.prompt_tokens, sample.rep), sample)
         if first.ttft_s != sample.ttft_s:
             raise InputError(
@@ -97,6 +130,7 @@ def _read_file(path: Path, notes: list[str]) -> Iterator[Sample]:
             )
         yield sample
     if not reps:
+        refuse_means(path, opening_of(_filled(path)))
         raise InputError(
             f'{place(path)}: no row has "type": "request", "concurrency": 1 and no "mixed". '
             "Check the path."
@@ -106,68 +140,34 @@ def _read_file(path: Path, notes: list[str]) -> Iterator[Sample]:
 
 
 def _counts(row: dict[str, Any], where: str) -> bool:
-    if (kind := _word(row.get("type"))) != "request":
+    if (kind := word(row.get("type"))) != "request":
         # A sample with a damaged label must not vanish as if it were some other kind of row.
         if "ttft_s" in row and (not kind or difflib.get_close_matches(kind, ["request"], 1, 0.8)):
-            raise InputError(f'{where}: type is {_shown(row.get("type"))}. A sample has "request".')
+            raise InputError(f'{where}: type is {shown(row.get("type"))}. A sample has "request".')
         return False
-    if isinstance(mixed := row.get("mixed"), str) and _word(mixed) in ("false", "no", "0"):
-        raise InputError(f"{where}: mixed is the text {_shown(mixed)}. Write false, unquoted.")
-    return not mixed and _whole(row, "concurrency", 1, where) == 1
+    if isinstance(mixed := row.get("mixed"), str) and word(mixed) in ("false", "no", "0"):
+        raise InputError(f"{where}: mixed is the text {shown(mixed)}. Write false, unquoted.")
+    return not mixed and whole(row, "concurrency", 1, where) == 1
 
 
-def _sample(row: dict[str, Any], path: Path, line: int) -> Sample:
+def _sample(row: dict[str, Any], path: Path, line: int, assume_cold: bool) -> Sample:
     where = place(path, line)
-    if row.get("error"):
-        raise InputError(f"{where}: the request failed with {_shown(row['error'])}. Measure again.")
-    if _word(state := row.get("cache_state")) != "cold":
-        raise InputError(f'{where}: cache_state is {_shown(state)}, not "cold". Measure again.')
-    length = _whole(row, "prompt_tokens", 1, where)
-    if _get(row, "usage.prompt_tokens") is not None:
-        served = _whole(row, "usage.prompt_tokens", 0, where)
+    refuse_failed(row, where)
+    if word(state := row.get("cache_state")) != "cold":
+        raise InputError(f'{where}: cache_state is {shown(state)}, not "cold". Measure again.')
+    length = whole(row, "prompt_tokens", 1, where)
+    if dig(row, "usage.prompt_tokens") is not None:
+        served = whole(row, "usage.prompt_tokens", 0, where)
         if served != length:
             raise InputError(
                 f"{where}: wrong length: prompt_tokens is {length}, but the server counted "
                 f"{served}. Send the prompt as token ids."
             )
-    if _get(row, _CACHED) is None:
+    is_proved_cold = proves_cold(row, _CACHED, where)
+    if not is_proved_cold and not assume_cold:
         raise InputError(
             f"{where}: {_CACHED} is missing, so the request is not proved cold. Have the server "
-            "report it (vLLM: --enable-prompt-tokens-details)."
+            "report it (vLLM: --enable-prompt-tokens-details), or vouch for it: --assume-cold."
         )
-    if cached := _whole(row, _CACHED, 0, where):
-        raise InputError(
-            f"{where}: cached_tokens is {cached}, so the request was not cold. Measure again, "
-            "with a new first token in each prompt."
-        )
-    time: Any = row.get("ttft_s")
-    if type(time) not in (int, float) or not _SHORTEST_S <= time <= _LONGEST_S:
-        raise InputError(
-            f"{where}: ttft_s is {_shown(time)}. It must be a finite positive number of seconds, "
-            "unquoted."
-        )
-    return Sample(path, line, length, _whole(row, "rep", 0, where), float(time))
-
-
-def _get(row: Any, key: str) -> Any:
-    for part in key.split("."):
-        row = row.get(part) if isinstance(row, dict) else None
-    return row
-
-
-def _whole(row: dict[str, Any], key: str, least: int, where: str) -> int:
-    value = _get(row, key)
-    # pandas writes the integers of a column with gaps as 1.0.
-    if type(value) not in (int, float) or not least <= value < 2**53 or value % 1:
-        raise InputError(
-            f"{where}: {key} is {_shown(value)}. It must be a whole number from {least}, unquoted."
-        )
-    return int(value)
-
-
-def _word(value: object) -> str | None:
-    return unicodedata.normalize("NFKC", value).strip().lower() if isinstance(value, str) else None
-
-
-def _shown(value: object) -> str:
-    return "missing" if value is None else one_line(json.dumps(value, ensure_ascii=False), 200)
+    time = seconds(row, where)
+    return Sample(path, line, length, whole(row, "rep", 0, where), time, is_proved_cold)
