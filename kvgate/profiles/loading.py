@@ -76,7 +76,7 @@ def _read(path: Path, children: tuple[Path, ...], written: set[str]) -> Toml:
     _anchor_paths(data, path.parent.absolute())
     _anchor_data(data, path.parent.absolute())
     if path.parent != finding.BUILT_IN:
-        written |= data.keys()
+        written.update(data)
     parent = data.pop("extends", None)
     if parent is None:
         return data

@@ -1,4 +1,4 @@
-# Every gate, each night. The runner must have kvgate and your engine installed.
+# Every gate, each night. The runner must have your engine, and kvgate with its lmeval extra.
 # In a fork, GitHub runs no scheduled workflow until you enable it on the Actions tab.
 name: kvgate nightly
 

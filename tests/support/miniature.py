@@ -11,6 +11,7 @@ TABLES = {
     "needle": SCORES | {"lengths": [512]},
     "retrieval": SCORES | {"lengths": [640], "tasks": ["multikey"], "count": 2},
     "mrcr": SCORES | {"lengths": [900], "data": "generated", "max_tokens": 256},
+    "generation": SCORES | {"tokens": 400},
     "drift": {"lengths": [64], "positions": 8, "items": 6, "lossless": True, "tail": 0.5},
     "integrity": SCORES | {"length": 300, "probes": ["warm"]},
     "cache": {},
@@ -29,7 +30,7 @@ SERVER = ServerSettings(
 def in_miniature(model, *arguments):
     profile = read_profile(*arguments)
     shared = SERVER.model_dump() | {"gates": {}, "packed": False}
-    gates = {gate: TABLES[gate] for gate in profile.gates}
+    gates = {gate: TABLES[gate] for gate in profile.gates if gate in TABLES}
     if "cap" in profile.gates.get("ttft", {}):
         gates["ttft"] = TIMES | profile.gates["ttft"]
     changes = {

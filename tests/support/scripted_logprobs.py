@@ -20,12 +20,24 @@ def distribution(script, context, position):
     return {token: script.get("logprob", logit - total) for token, logit in enumerate(logits)}
 
 
+def echoed(server, prompt):
+    """A prompt's tokens are likely if it ends with the answer to its own question."""
+    question, _, ending = bytes(prompt).decode().rpartition(" =")
+    logprob = -0.1 if server.answer(question + " =") == ending else -2.0
+    own = [None, *[logprob] * len(prompt)][-1 if server.script.get("no_echo") else 0 :]
+    logprobs = {"token_logprobs": own, "top_logprobs": [p and {"x": -0.1} for p in own]}
+    choice = {"text": "x", "finish_reason": "length", "logprobs": logprobs}
+    return {"choices": [choice], "usage": {"prompt_tokens": len(prompt)}}
+
+
 def logprobs_reply(server, body):
     """Return a body and a status. `forces` names the one way of forced decoding that it has."""
     script, sampling = server.script, body.get("sampling_params")
     prompt = body["token_ids" if sampling else "prompt"]
     if (sampling or body)["logprobs"] > script.get("max_logprobs", 20):
         return {"error": "Requested sample logprobs are greater than max allowed"}, 400
+    if body.get("echo"):
+        return echoed(server, prompt), 200
     replays = sampling and script.get("forces") == "replay"
     if sampling and not replays and not script.get("old_route"):
         return {"error": "Forbidden"}, 403
@@ -41,6 +53,8 @@ def logprobs_reply(server, body):
     rows = [distribution(script, [*prompt, *text[:n], 0], n) for n in range(len(text))]
     if forced and script.get("processed_logprobs"):
         rows = [dict.fromkeys(row, -9999.0) | {t: 0.0} for t, row in zip(text, rows, strict=True)]
+    elif forced and "surprise" in script:
+        rows = [row | {t: -8 - script["surprise"]} for t, row in zip(text, rows, strict=True)]
     if sampling:
 
         def named(token):
@@ -49,7 +63,9 @@ def logprobs_reply(server, body):
             )
 
         content = [
-            named(t) | {"top_logprobs": [named(k) | {"logprob": p} for k, p in row.items()]}
+            named(t)
+            | {"logprob": row.get(t)}
+            | {"top_logprobs": [named(k) | {"logprob": p} for k, p in row.items()]}
             for t, row in zip(text, rows, strict=True)
         ]
         return {"choices": [{"logprobs": {"content": content}}]}, 200

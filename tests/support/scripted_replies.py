@@ -5,6 +5,8 @@ import os
 import signal
 import time
 
+from scripted_writing import as_tool_call, essay
+
 
 def frames(server, body, fault):
     script, prompt, count = server.script, body["prompt"], body["max_tokens"]
@@ -33,6 +35,11 @@ def whole_reply(server, body, fault):
         prompt = "".join(message["content"] for message in body["messages"])
         text, finish = server.chat(body["messages"]), server.script.get("finish")
         message = {"content": text or None, "reasoning": "Let me look."}
+        if prompt.startswith("Write a long essay"):
+            text = essay(server.script, prompt, body["max_tokens"])
+            message, finish = {"content": text}, "length" * (len(text) == body["max_tokens"])
+        if "tools" in body:
+            message, finish = as_tool_call(server.script, text)
         choice = {"message": message, "finish_reason": finish or "stop"}
     else:
         prompt = bytes(body["prompt"]).decode()
