@@ -1,4 +1,7 @@
-"""Run float32 linear layers through oneDNN, which is up to twice as fast as MKL on AMD CPUs."""
+"""Run float32 linear layers through oneDNN, which is up to twice as fast as MKL on AMD CPUs.
+
+On Intel's, MKL decodes faster.
+"""
 
 import platform
 from functools import partial
@@ -6,10 +9,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from kvgate.core.hardware import cpu_name
+
 
 def use_onednn(module: torch.nn.Module) -> None:
     """Switch each float32 CPU linear layer, if this build of torch has the operator."""
-    if platform.machine() != "x86_64" or not _works():
+    if platform.machine() != "x86_64" or "Intel" in cpu_name() or not _works():
         return
     for layer in module.modules():
         if type(layer) is torch.nn.Linear and layer.weight.type() == "torch.FloatTensor":
