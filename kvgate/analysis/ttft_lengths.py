@@ -9,6 +9,7 @@ from kvgate.analysis.readers.ttft import ArmTimes
 _SHARE_OF_THRESHOLD = 0.2
 _SHORT_PROMPT = 128
 _ENOUGH = 3
+_MOST_STRAYS = 3
 
 
 @dataclass(frozen=True)
@@ -37,17 +38,18 @@ def spans_of(sides: Sequence[ArmTimes], threshold: float) -> list[Span]:
     # So close that the difference in length could hide little of the threshold.
     tolerance = _SHARE_OF_THRESHOLD * threshold
     spans = _spans(_runs(lengths, 1 - tolerance, 0))
-    counts = (len(side.within(span.shortest, span.longest)) for side in sides for span in spans)
-    if min(counts) >= _ENOUGH or by_side[0] != by_side[1]:
+    strays = sum(len(sides[0].within(span.shortest, span.longest)) < _ENOUGH for span in spans)
+    # A range's median would hide a slowdown at one of the few lengths that were chosen.
+    if strays <= _MOST_STRAYS or by_side[0] != by_side[1]:
         return spans
     return _spans(_runs(lengths, 0.5, _SHORT_PROMPT), is_paired=True)
 
 
 def _runs(lengths: Sequence[int], ratio: float, floor: int) -> list[list[int]]:
-    """Cut sorted lengths, from the longest down, where one is under `ratio` of its run's top."""
+    """Cut sorted lengths, from the longest down, where one is at most `ratio` of its run's top."""
     runs: list[list[int]] = []
     for length in reversed(lengths):
-        if not runs or (runs[-1][0] > floor and length < ratio * runs[-1][0]):
+        if not runs or (runs[-1][0] > floor and length <= ratio * runs[-1][0]):
             runs.append([])
         runs[-1].append(length)
     return [run[::-1] for run in reversed(runs)]

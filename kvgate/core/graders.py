@@ -15,7 +15,16 @@ from kvgate.core.text import one_line
 Grader = Callable[[str, Sequence[str]], float]
 """Raises ValueError for an answer that it cannot use."""
 
-_NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|(?<![\w.])\.\d+)", re.A)
+_NUMBER = re.compile(
+    r"(?:(?<![\w)])-\$?)?"  # a sign, but not the dash of 3-4
+    r"(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|(?<![\w.])\.\d+)"
+    r"(?:[eE][+-]?\d{1,3}(?!\w))?",
+    re.A,
+)
+# Its last digits are not its value: 3/4, 3,5, 1 200, (7), 10:30, or a spreadsheet's #DIV/0!.
+_UNCLEAR_NUMBER = re.compile(
+    r"\W*\d+(?:,\d\d?(?!\d)| ?[/:' ] ?\d|\.\d+,\d).{0,20}|\([\d.,]+\)|#DIV/0!"
+)
 _CALL_OPENS = re.compile(r'\{\s*"')
 _MOST_CALLS = 256
 
@@ -25,11 +34,16 @@ def exact(reply: str, answer: str) -> bool:
 
 
 def contains(reply: str, answer: str) -> bool:
-    """Case is ignored, and 12 is not in 123."""
-    wanted = " ".join(answer.casefold().split())
-    before = "(?<![a-z0-9])" * bool(re.match("[a-z0-9]", wanted))
-    after = "(?![a-z0-9])" * bool(re.match("[a-z0-9]", wanted[-1:]))
-    return bool(re.search(before + re.escape(wanted) + after, " ".join(reply.casefold().split())))
+    """12 is not in 123, 12.5 or -12. Case is ignored, except that A is not the article a."""
+    if len(answer.strip()) > 1:
+        reply, answer = reply.casefold(), answer.casefold()
+    wanted = " ".join(answer.split())
+    pattern = re.escape(wanted)
+    if re.match("[A-Za-z0-9]", wanted):
+        pattern = "(?<![A-Za-z0-9])" + r"(?<!\d[.,/])(?<!\B-)" * wanted[0].isdigit() + pattern
+    if re.match("[A-Za-z0-9]", wanted[-1:]):
+        pattern += "(?![A-Za-z0-9])" + r"(?![.,/]\d)" * wanted[-1].isdigit()
+    return bool(re.search(pattern, " ".join(reply.split())))
 
 
 def number(reply: str, answer: str) -> bool:
@@ -37,6 +51,8 @@ def number(reply: str, answer: str) -> bool:
     wanted = _last_number(answer)
     if wanted is None:
         raise ValueError("holds no number")
+    if _UNCLEAR_NUMBER.fullmatch(" ".join(answer.split())) and "=" not in answer:
+        raise ValueError("is not one number, written like -1234.5")
     return _last_number(reply) == wanted
 
 

@@ -15,6 +15,8 @@ from kvgate.plugin import options, replay
 from kvgate.profiles.schema import LATER_GATES, PROFILE_VERSION
 from kvgate.run.planning import running_order
 from kvgate.run.selection import CellSpec, Selection
+from kvgate.run.suite import GATE_FOLDERS
+from kvgate.workloads import WORKLOADS
 from kvgate.workloads.base import Workload
 
 _FIRST_ARM = "_kv_first_arm"
@@ -70,6 +72,21 @@ def cells_in_order(
         elif "kv_cell" not in options.fixtures_of(item):
             raise InputError(f"{item.nodeid} cannot run once for each arm. Make it a function.")
     return dict(sorted(specs.items(), key=lambda entry: running_order(selection, entry[1])))
+
+
+def check_none_lacks_its_test(items: Sequence[pytest.Item], selection: Selection) -> None:
+    """A project made by an earlier `kvgate init` has no test for a gate that came later."""
+    folders = {item.path.parent for item in items if _workload(item) in WORKLOADS.values()}
+    if not any(folder.name == GATE_FOLDERS[0] for folder in folders):
+        return
+    profile = selection.profile
+    source = b"".join(file.read_bytes() for folder in folders for file in folder.glob("*.py"))
+    for gate in (gate for gate in LATER_GATES if gate in profile.gates):
+        if gate not in profile.namesakes and gate.encode() not in source.lower():
+            raise InputError(
+                f"the profile has a [{gate}] table, and {GATE_FOLDERS[0]} has no test_{gate}.py. "
+                f"Run `kvgate init` again, which keeps your files, or set {gate} = false."
+            )
 
 
 def left_out(items: Sequence[pytest.Item], selection: Selection) -> list[str]:

@@ -82,12 +82,16 @@ class GateRun:
     def pytest_collection_modifyitems(
         self, session: pytest.Session, items: list[pytest.Item]
     ) -> Generator[None]:
-        for item in filter(options.fixtures_of, items):
+        collected = list(filter(options.fixtures_of, items))
+        for item in collected:
             collection.mark(item)
         yield  # other plugins deselect and shuffle first
         try:
             ours = list(filter(options.fixtures_of, items))
-            self._check_none_missed(is_gate_run=bool(ours) or options.has_kv_flag(self._config))
+            is_gate_run = bool(ours) or options.has_kv_flag(self._config)
+            self._check_none_missed(is_gate_run=is_gate_run)
+            if is_gate_run and isinstance(self._selection, Selection):
+                collection.check_none_lacks_its_test(collected, self._selection)
             if ours:
                 self._arrange(items, ours)
         except (InputError, pytest.UsageError) as error:

@@ -439,3 +439,22 @@ def test_a_field_of_any_type_is_read_or_refused(compare, row, data):
 def test_a_file_without_items_says_how_to_get_them(compare, name, text, advice):
     given_path = save(name, text).parts[0]
     assert advice in compare(given_path, given_path)
+
+
+def test_a_column_of_replies_named_answer_does_not_unpair_the_changed_rows(compare):
+    def rows(right):
+        cells = (f"q{n},{n if n < right else 'no'},{int(n < right)}" for n in ITEMS)
+        return "\n".join(["question,answer,score", *cells])
+
+    save("a.csv", rows(40))
+    save("b.csv", rows(10))
+    assert compare("a.csv", "b.csv", "--allow-unpaired")["verdict"] == "fail"
+
+
+@pytest.mark.parametrize("spread", [7, 600])
+def test_a_second_run_with_other_reply_lengths_replaces_the_first(compare, spread):
+    for name, step in (("a.jsonl", 11), ("b.jsonl", 13)):
+        rows = [{"id": n % 40, "score": 1, "tokens": 300 + n * step % spread} for n in range(80)]
+        save(name, "\n".join(map(json.dumps, rows)))
+    found = compare("a.jsonl", "b.jsonl")
+    assert (found["verdict"], found["cells"][-1]["n"]) == ("pass", 40)

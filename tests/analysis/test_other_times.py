@@ -201,3 +201,14 @@ def spoiled(value, data):
 def test_a_damaged_file_of_a_slower_run_never_passes(ttft, layout, data):
     found = ttft(vllm(TIMES), spoiled(layout(slower(1.2)), data), "--assume-cold")
     assert found.count("\n") == 1 if isinstance(found, str) else found["verdict"] != "pass"
+
+
+@pytest.mark.parametrize(
+    ("counts", "verdict"),
+    [({16000: 20, 24000: 2, 32000: 6}, "fail"), ({16000: 10, 30000: 2}, "inconclusive")],
+)
+def test_a_thin_length_does_not_pool_a_slow_one_with_the_others(ttft, counts, verdict):
+    lengths = [length for length, count in counts.items() for _ in range(count)]
+    times = [1 + n / 1000 for n in range(len(lengths))]
+    slow = [time * (1.4 if n > 25000 else 1) for time, n in zip(times, lengths, strict=True)]
+    assert ttft(vllm(times, lengths), vllm(slow, lengths), "--assume-cold")["verdict"] == verdict

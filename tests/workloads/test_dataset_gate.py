@@ -2,6 +2,7 @@ import csv
 import json
 import random
 
+import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -58,7 +59,7 @@ def test_a_file_becomes_a_gate_that_stops_early_or_goes_red(project, urls):
 @pytest.mark.parametrize("file", ["qa.csv", "qa.parquet"])
 def test_each_format_gives_the_same_cases(tmp_path, file):
     rows = lookups()
-    rows[0]["question"] = 'He said "é;", and\n\n# left'
+    rows[0]["question"] = 'He said "é;", and\n\n# left\n    '
     assert prompts(save(tmp_path / file, rows)) == prompts(save(tmp_path / "qa.jsonl", rows))
 
 
@@ -86,6 +87,20 @@ def test_a_column_of_messages_is_a_chat(project, urls, file):
     rows = [{"question": chat, "answer": n} for n, chat in enumerate(chats)]
     declare(project, rows, file, grader="number")
     assert project.run(*urls()).verdicts == ["pass"]
+
+
+def test_a_csv_as_pandas_writes_it(tmp_path):
+    chat = [{"role": "system", "content": "Be\nbrief."}, {"role": "user", "content": "Two?"}]
+    row = {"#": 0, "question": np.array(chat), "answer": np.array(["2", "two"])}
+    (case,) = sample(save(tmp_path / "qa.csv", [row]), COLUMNS, 0, 9, None).cases
+    assert (case.prompt, case.answer) == (chat, ["2", "two"])
+
+
+def test_a_declared_gate_with_no_test_is_refused(project):
+    declare(project, lookups())
+    (project.path / "tests_quality" / "test_dataset.py").unlink()
+    run = project.run()
+    assert (run.code, "Run `kvgate init` again" in run.text) == (4, True)
 
 
 def test_tool_calls_that_the_server_no_longer_parses_are_red(project, urls):
@@ -153,6 +168,8 @@ def test_bad_input_is_refused_before_any_server_starts(project, keys, change, fa
     ("content", "fault"),
     [
         (b"", "has no rows"),
+        (b"input,target\na,b", "It opens with: input,target"),
+        (b"question,answer\n[{'role': 'user'...],b", "line 2: the prompt is neither"),
         (b'[\n{"question": "a"}]', "is a JSON array"),
         (b"PAR1 and no more", "is no whole Parquet file"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:ab\nsize 9\n", "git lfs"),

@@ -1,6 +1,7 @@
 """The real harness, on task files written here."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -8,6 +9,14 @@ import yaml
 
 from kvgate.core.wording import PROMPT_LOGPROBS
 
+MEAN = {"aggregation": "mean", "higher_is_better": True}
+MARKS = """
+def pass_at_k(references, predictions):
+    return {"pass@1": float(references[0] in predictions[0])}
+
+def by_length(doc, results):
+    return {"4096": -1.0} | {str(doc["max_length"]): float(doc["answer"] in results[0])}
+"""
 GENERATED = {
     "output_type": "generate_until",
     "doc_to_target": "answer",
@@ -33,6 +42,10 @@ CHOSEN = {
 TASKS = {
     "recall": GENERATED,
     "choose": CHOSEN,
+    "at_k": GENERATED | {"metric_list": [MEAN | {"metric": "!function marks.pass_at_k"}]},
+    "lengths": GENERATED
+    | {"process_results": "!function marks.by_length"}
+    | {"metric_list": [MEAN | {"metric": "4096"}, MEAN | {"metric": "8192"}]},
     "rolling": {"output_type": "loglikelihood_rolling", "doc_to_target": "answer"},
     "unsafe": GENERATED | {"unsafe_code": True},
     "no_data": GENERATED | {"dataset_kwargs": {"data_files": {"test": "gone.jsonl"}}},
@@ -43,12 +56,15 @@ TASKS = {
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tasks")
     rows = [{"question": f"K{n} = {100 + n}\nK{n} =", "answer": str(100 + n)} for n in range(60)]
+    rows = [row | {"max_length": 4096 << n % 2} for n, row in enumerate(rows)]
     (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     data = {"data_files": {"test": str(folder / "rows.jsonl")}, "cache_dir": str(folder / "cache")}
     shared = {"dataset_path": "json", "dataset_kwargs": data, "test_split": "test"}
     for name, own in TASKS.items():
         task = shared | {"task": name, "doc_to_text": "question"} | own
-        (folder / f"{name}.yaml").write_text(yaml.dump(task))
+        text = re.sub(r"'(!function .*)'", r"\1", yaml.dump(task))
+        (folder / f"{name}.yaml").write_text(text)
+    (folder / "marks.py").write_text(MARKS)
     return folder
 
 
@@ -72,6 +88,22 @@ def test_a_generation_task_is_built_and_graded_by_the_harness(project, declare, 
     asked = [row["arm"]["metrics"]["doc_id"] for row in run.cell["rows"]]
     assert asked != sorted(asked)
     assert project.run(*urls(loss=0.7)).verdicts == ["fail"]
+
+
+@pytest.mark.parametrize(
+    ("task", "keys", "slices"),
+    [("at_k", {}, []), ("at_k", {"metric": "pass@1"}, []), ("lengths", {}, ["4096", "8192"])],
+)
+def test_tasks_that_score_under_another_name(project, declare, urls, task, keys, slices):
+    declare(task, margin=0.4, floor=0.5, **keys)
+    run = project.run(*urls())
+    assert run.verdicts == ["pass"]
+    assert [check["slice"] for check in run.cell["checks"] if check["slice"]] == slices
+
+
+def test_a_metric_for_a_task_that_is_not_listed(project, declare):
+    declare("recall", metric={"recal": "acc"})
+    assert "Did you mean 'recall'" in project.run().text
 
 
 def test_the_first_filter_is_the_default(project, declare, urls):

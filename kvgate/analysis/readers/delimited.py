@@ -22,12 +22,12 @@ def field_name(title: str) -> str:
 
 
 def read_csv(
-    path: Path, keys: Sequence[str], *, lines: Lines | None = None
+    path: Path, keys: Sequence[str], *, lines: Lines | None = None, verbatim: bool = False
 ) -> Iterator[tuple[int, dict[str, str]]]:
     """Yield each row, keyed by `field_name`, with the number of the line on which it starts.
 
     The header is the first line that names one of `keys`; lines above it are titles. `lines`
-    serves a caller that has begun to read the file.
+    serves a caller that has begun to read the file. `verbatim` keeps a cell's white space.
     """
     rest = iter(lines or read_lines(path))
     if (found := _find_header(rest, keys)) is None:
@@ -53,7 +53,8 @@ def read_csv(
                     f"Put quotes around a value that holds {delimiter!r}."
                 )
             if any(cells) and cells not in (header, ["```"]):
-                yield number, dict(zip(names, chain(cells, [""] * len(names)), strict=False))
+                kept = raw if verbatim else cells
+                yield number, dict(zip(names, chain(kept, [""] * len(names)), strict=False))
             number = top + reader.line_num + 1
     except csv.Error as error:
         raise InputError(

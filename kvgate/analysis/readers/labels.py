@@ -9,15 +9,14 @@ from kvgate.analysis.readers.scores import Score
 
 TASKS = ("task", "task_name", "subtask", "subset", "dataset")
 KINDS = (*TASKS, "subject", "category", "domain", "difficulty")
+_PERHAPS_OF_REPLY = ("length", "num_tokens", "n_tokens", "tokens")
 LENGTHS = (
     *("context_length", "context_len", "max_length", "seq_length", "seq_len"),
     *("prompt_tokens", "prompt_length", "prompt_len", "input_tokens", "input_length", "input_len"),
-    *("length", "num_tokens", "n_tokens", "tokens"),
+    *_PERHAPS_OF_REPLY,
 )
 _COLUMNS = frozenset({*KINDS, *LENGTHS})
 _SHORTEST_RANGE = 128
-_FEW_LENGTHS = 32
-_SHORTEST_PROMPT = 256
 
 Fields = Mapping[str, Any]
 """A row whose keys are in the spelling of `field_name`."""
@@ -76,10 +75,10 @@ def _repeats_across(entries: Sequence[Entry], column: str, scope: Sequence[str])
     several = sum(len(values) > 1 for values in seen.values())
     if column not in LENGTHS:
         return several > 0
-    # A reply's length changes when an item is run again, and that makes no new item.
-    values = set().union(*seen.values())
-    are_long = all((_length(value) or 0) >= _SHORTEST_PROMPT for value in values)
-    return 2 * several > len(seen) and (are_long or len(values) <= _FEW_LENGTHS)
+    if column in _PERHAPS_OF_REPLY:  # that changes when an item is run again
+        every = set().union(*seen.values())
+        several = sum(len(values) == len(every) > 1 for values in seen.values())
+    return 2 * several > len(seen)
 
 
 def _length(text: str) -> float | None:

@@ -1,18 +1,16 @@
 """Give ids and scores to rows that lack them: RULER, LongBench, kvpress and the like."""
 
-import ast
 import hashlib
 import json
 import re
-import warnings
 from collections import Counter
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from kvgate.analysis import benchmark_graders as graders
 from kvgate.analysis.readers.labels import Fields, label
 from kvgate.analysis.readers.lines import place
+from kvgate.analysis.readers.printed import printed_texts
 from kvgate.analysis.readers.score_rows import IDS, SCORES, Rows, attempt_of, error_of
 from kvgate.analysis.readers.scores import Choice, ScoreFile, quoted
 from kvgate.core import InputError, MeasurementError
@@ -36,9 +34,6 @@ _REPLIES = ("predicted_answer", "response", "pred", "prediction", "reply", "outp
 ITEM_KEYS = (*_OTHER_IDS, *_QUESTIONS, *_ANSWERS)
 """A row with no id needs one of these to be paired."""
 
-_STRING = re.compile(r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\"""")
-_LIST = re.compile(rf"\[\s*+(?:(?:{_STRING.pattern})[\s,]*+)*+\]")
-
 
 def layout_of(row: Fields) -> str | None:
     if not row.keys().isdisjoint(IDS):
@@ -56,7 +51,8 @@ def identified(side: ScoreFile, rows: Rows) -> Rows:
     has_lengths = False
     side.repeats_are_tries = True
     for line, row in rows:
-        answers = _answers(row)
+        # With no other column for it, `answer` may be the model's reply, which must not pair rows.
+        answers = [] if row.keys().isdisjoint(_REPLIES) else _answers(row)
         asked = [label(row.get(key)) for key in _QUESTIONS]
         named = next(filter(None, (label(row.get(key)) for key in _OTHER_IDS)), None)
         # kvpress empties the question when it compresses it along with the context.
@@ -71,7 +67,7 @@ def identified(side: ScoreFile, rows: Rows) -> Rows:
             )
         if not answers and not any(asked):
             raise InputError(
-                f"{place(side.path, line)}: the row has no id, question or answer to pair it by. "
+                f"{place(side.path, line)}: the row has no id or question to pair it by. "
                 "Give it a field 'id', or delete it."
             )
         task = f"{row['task']}/" if label(row.get("task")) else ""
@@ -155,18 +151,7 @@ def _answers(row: Fields) -> list[str]:
 
 
 def _texts(value: Any) -> list[str]:
-    """Read a list, or one as pandas prints it into a CSV: ['a' 'b'], with or without commas."""
-    if isinstance(value, str) and _LIST.fullmatch(value):
-        return [_unquoted(text) for text in _STRING.findall(value)]
-    values: Sequence[object] = value if isinstance(value, list) else [value]
+    values = printed_texts(value)
+    if values is None:
+        values = value if isinstance(value, list) else [value]
     return [str(each) for each in values if each not in (None, "")]
-
-
-def _unquoted(literal: str) -> str:
-    if "\\" not in literal:
-        return literal[1:-1]
-    with warnings.catch_warnings(action="ignore"):
-        try:
-            return str(ast.literal_eval(literal))
-        except (SyntaxError, ValueError):
-            return literal[1:-1]

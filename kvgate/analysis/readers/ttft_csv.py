@@ -50,6 +50,8 @@ def csv_samples(path: Path, notes: list[str]) -> Iterator[Sample]:
         }
         count += 1
         yield tool_sample(fields, path, line, where)
+    if not count + loaded:
+        raise InputError(f"{place(path)}: has a header and no requests. Check the path.")
     if not count:
         raise InputError(f"{place(path)}: has no request at concurrency 1. Measure one at a time.")
     if loaded:
@@ -79,6 +81,8 @@ def _seconds(row: dict[str, str], path: Path, where: str) -> Any:
             "Write it without thousands, and with a decimal point."
         )
     value = _decimal(text)
+    if isinstance(value, str) and not (error_of(row) or _bad_outcome(row)):
+        raise InputError(f"{where}: {column} is {shown(text)}. Write a number, with no unit.")
     return value / _PER_SECOND[column] if isinstance(value, float) else value
 
 

@@ -13,12 +13,14 @@ from typing import Any, NamedTuple
 
 from kvgate.analysis.readers.delimited import field_name
 from kvgate.analysis.readers.lines import place
+from kvgate.analysis.readers.printed import printed_texts
 from kvgate.analysis.readers.scores import listing, natural
 from kvgate.core import InputError, one_line
-from kvgate.workloads.dataset.files import read_rows
+from kvgate.workloads.dataset.files import CsvRow, read_rows
 from kvgate.workloads.tasks import MOST_SLICES
 
 _LIST_OF_OBJECTS = re.compile(r"""\s*\[\s*\{\s*["']""")
+_LIST_OF_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""")
 _ROLES = {"human": "user", "gpt": "assistant"}
 
 
@@ -73,6 +75,9 @@ def sample(path: Path, columns: Columns, seed: int, size: int, stamp: object) ->
         asked = f"{seed} {cells['prompt']} {cells.get('tools')}".encode(errors="replace")
         key = hashlib.blake2b(asked, digest_size=16).digest()
         if key < highest:
+            if isinstance(row, CsvRow):
+                answer = cells["answer"].strip()
+                cells["answer"] = printed_texts(answer) or answer
             kept.setdefault(key, (where, cells))
         if len(kept) > 2 * size:
             kept = {key: kept[key] for key in sorted(kept)[:size]}
@@ -105,10 +110,10 @@ def _case(path: Path, where: str, cells: Mapping[str, Any]) -> Case:
     prompt = _unpacked(cells["prompt"])
     tools = _unpacked(cells.get("tools"))
     messages = [_message(each) for each in prompt] if isinstance(prompt, list) else []
-    if isinstance(cells["prompt"], str) and not (messages and all(messages)):
-        prompt = cells["prompt"].encode(errors="replace").decode()
-    elif messages and all(messages):
+    if messages and all(messages):
         prompt = messages
+    elif isinstance(cells["prompt"], str) and not _LIST_OF_MESSAGES.match(cells["prompt"]):
+        prompt = cells["prompt"].encode(errors="replace").decode()
     else:
         raise InputError(
             f"{place(path)}, {where}: the prompt is neither text nor a list of messages, each with "
@@ -132,7 +137,7 @@ def _unpacked(value: Any) -> Any:
     if isinstance(value, str) and _LIST_OF_OBJECTS.match(value):
         for parse in (json.loads, ast.literal_eval):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                return parse(value.strip())
+                return parse(value.strip().replace("}\n {", "}, {"))  # numpy prints no commas
     return value
 
 

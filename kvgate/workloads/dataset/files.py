@@ -1,11 +1,11 @@
 """Stream chosen columns of a JSON Lines, CSV or Parquet file. The content tells the format."""
 
 from collections.abc import Collection, Iterator, Mapping
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from kvgate.analysis.readers.delimited import field_name, read_csv
+from kvgate.analysis.readers.delimited import HEADER_WITHIN, field_name, has_header, read_csv
 from kvgate.analysis.readers.jsonl import is_content, read_jsonl
 from kvgate.analysis.readers.lines import MOST_LINES, place, read_lines
 from kvgate.core import InputError, one_line
@@ -15,6 +15,10 @@ _BATCH = 256
 
 Numbered = tuple[str, Mapping[str, Any]]
 """`line 7` or `row 7`, and the row under its columns' `field_name`. Other columns may be empty."""
+
+
+class CsvRow(dict[str, str]):
+    """Its cells are all text, so a list comes as it was printed."""
 
 
 def read_rows(path: Path, columns: Collection[str]) -> Iterator[Numbered]:
@@ -30,11 +34,12 @@ def read_rows(path: Path, columns: Collection[str]) -> Iterator[Numbered]:
 
 def _text(path: Path, columns: Collection[str]) -> Iterator[Numbered]:
     rest = read_lines(path)
-    first = next((pair for pair in rest if is_content(pair[1])), None)
+    top = list(islice(rest, HEADER_WITHIN))
+    first = next((pair for pair in top if is_content(pair[1])), None)
     if first is None:
         return
     opening = first[1].strip()
-    lines = chain([first], rest)
+    lines = chain(top, rest)
     if opening == "[" or opening.startswith(("[{", "[ {")):
         raise InputError(
             f"{place(path, first[0])}: is a JSON array. Write one object a line: jq -c '.[]' FILE"
@@ -42,9 +47,14 @@ def _text(path: Path, columns: Collection[str]) -> Iterator[Numbered]:
     if opening.startswith("{"):
         for line, row in read_jsonl(path, lines=lines):
             yield f"line {line}", {field_name(key): value for key, value in row.items()}
+    elif has_header(top, list(columns)):
+        for line, cells in read_csv(path, list(columns), lines=lines, verbatim=True):
+            yield f"line {line}", CsvRow(cells)
     else:
-        for line, cells in read_csv(path, list(columns), lines=lines):
-            yield f"line {line}", cells
+        raise InputError(
+            f"{place(path)}: has no column {' or '.join(columns)}. Set 'prompt' and 'answer' in "
+            f"the profile to columns of its header. It opens with: {one_line(opening, 200)}"
+        )
 
 
 def _parquet(path: Path, columns: Collection[str]) -> Iterator[Numbered]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, ValidationInfo, field_validator
 
 from kvgate.core import KvgateError, MeasurementError, Model, Tokens, one_line, suggest
 from kvgate.core.schema import Name
@@ -36,6 +36,15 @@ class LmevalSettings(TaskSettings):
     confirm_run_unsafe_code: bool = False
     metadata: dict[str, Any] = {}
 
+    @field_validator("metric", "filter")
+    @classmethod
+    def _of_listed_tasks(cls, choice: object, info: ValidationInfo) -> object:
+        tasks = info.data.get("tasks", [])
+        for task in choice if isinstance(choice, dict) else ():
+            if task not in tasks:
+                raise ValueError(f"{task!r} is not among the tasks. {suggest(task, tasks)}")
+        return choice
+
 
 @dataclass(frozen=True)
 class Document:
@@ -54,6 +63,12 @@ class Document:
         return 1 / len(self.requests) if len(self.requests) > 1 else 0.0
 
     @property
+    def length(self) -> str | None:
+        """In a task that has a metric for each context length, the document's."""
+        length = self.requests[0].doc.get("max_length")
+        return str(length) if length and self.metric.isdigit() else None
+
+    @property
     def target(self) -> str:
         with _harness(f"read a target of {self.task.task_name}"):
             return str(self.task.doc_to_target(self.requests[0].doc))
@@ -70,6 +85,10 @@ class Document:
             task.apply_filters()
             filtered = [each.filtered_resps[self.filter] for each in task._instances]
             scores = task.process_results(self.requests[0].doc, filtered)
+        if self.length:  # the harness's RULER scores -1 under each other length
+            scores = {self.metric: scores.get(self.length)}
+        elif len(scores) == 1 and self.metric in self.task.higher_is_better():
+            scores = {self.metric: next(iter(scores.values()))}  # pass_at_k gives pass@1
         if self.metric not in scores:
             hint = suggest(self.metric, scores)
             raise MeasurementError(f"{name} gave no {self.metric}. Set lmeval.metric. {hint}")
@@ -163,7 +182,9 @@ def _metric(task: Any, name: str, settings: LmevalSettings) -> str:
         raise MeasurementError(
             f"{task.task_name} has no metric of which more is better. Remove it."
         )
-    return _chosen("metric", settings.metric, name, [*averaged, *better])
+    named = [settings.metric] if isinstance(settings.metric, str) else settings.metric.values()
+    at_k = [metric for metric in named if "@" in metric]  # known only once a reply is graded
+    return _chosen("metric", settings.metric, name, [*averaged, *better, *at_k])
 
 
 def _chosen(key: str, wanted: str | dict[str, str], task: str, offered: Sequence[str]) -> str:

@@ -43,8 +43,13 @@ class Lmeval(ScoreWorkload[LmevalSettings]):
 
     @property
     def slices(self) -> Sequence[str]:
-        tasks = sorted({document.task.task_name for document in self._documents})
-        return tasks if len(tasks) > 1 else ()
+        parts = sorted(set(map(self._part, self._documents)) - {""})
+        return parts if len(parts) > 1 else ()
+
+    def _part(self, document: Document) -> str:
+        """Name its task within a group, and its length."""
+        names = document.task.task_name, document.length
+        return " ".join(name for name in names if name and name != self._task)
 
     def reference_floor(self) -> float:
         return self.settings.floor_above(fmean(each.chance for each in self._documents))
@@ -69,7 +74,7 @@ class Lmeval(ScoreWorkload[LmevalSettings]):
             pairs = [self._encode_pair(*request.args[:2]) for request in document.requests]
             prompts = [context + rest for context, rest in pairs]
             starts = [len(context) for context, _ in pairs]
-        part = document.task.task_name if document.task.task_name != self._task else None
+        part = self._part(document) or None
         facts = {"document": document, "starts": starts, "tokens": sum(map(len, prompts))}
         return Item(self.item_id(index), prompts, document.target, part, facts)
 
