@@ -1,3 +1,4 @@
+import gc
 import json
 import signal
 import sys
@@ -32,6 +33,11 @@ class BesideBaselines(AmberSnapshotExtension):
 @pytest.fixture
 def snapshot(snapshot):
     return snapshot.use_extension(BesideBaselines)
+
+
+def pytest_collection_finish():
+    """Every full collection of garbage would otherwise walk through torch and transformers."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -57,6 +57,8 @@ def test_commands(page, readers_folder, capsys):
     for program, *words in commands(page):
         if program == "pytest" and "cache" in words:
             assert "not run: the cache gate on" in readers_folder.run(*words).text
+        elif program == "pytest" and {"dataset", "lmeval"} & set(words):
+            assert "the profile has no table for it" in readers_folder.run(*words).text
         elif program == "pytest":
             run = readers_folder.run(*words)
             assert (run.code, set(run.verdicts)) == (0, {"pass"}), (words, run.text)

@@ -12,6 +12,8 @@ from project import scripted
 from kvgate.cli import main
 from kvgate.run.suite import shipped_workflows
 
+pytestmark = pytest.mark.processes
+
 WORKFLOWS = {path.stem: yaml.safe_load(path.read_text()) for path in shipped_workflows()}
 
 

@@ -136,12 +136,25 @@ def test_a_fault_that_begins_late_in_a_reply(pair, prompt):
     assert differs(engines, prompt(200), steps=99)
 
 
+def test_late_garbage(pair, prompt):
+    engines = pair("late-garbage", prefix_cache=False)
+    assert not differs(engines, prompt(40), steps=73)
+    assert differs(engines, prompt(40), steps=74)
+
+
+def test_half_loop(pair):
+    _, broken = engines = pair("half-loop", prefix_cache=False)
+    assert not differs(engines, [4, 5], steps=40)
+    tokens = [step.token for step in broken.generate(Job([4, 6], 60, ignore_eos=True))]
+    assert tokens[36:] == tokens[24:-12]
+
+
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_takes_hold_or_says_why_not(make_engine, prompt, fault):
-    engine, anywhere = make_engine("window"), ("slow", "spikes", "ignored", "chunk", "early")
-    if fault.startswith(anywhere):
+    engine = make_engine("window")
+    if fault.startswith(("slow", "spikes", "ignored", "chunk", "early", "late-garbage", "half")):
         plant(fault, engine)
         assert len(run(engine, prompt(64))) == 3
     else:
-        with pytest.raises(InputError, match="Use --kv"):
+        with pytest.raises(InputError, match=r"Use --kv|with a tokenizer"):
             plant(fault, engine)

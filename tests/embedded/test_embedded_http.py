@@ -126,6 +126,16 @@ def test_forced_decode_reports_the_asked_logprobs(tiny):
     assert chosen["token_logprobs"] == table["token_logprobs"]
 
 
+def test_echo_gives_the_logprobs_that_decoding_the_same_tokens_would(tiny, prompt):
+    tokens = prompt(40)
+    body = {"prompt": [tokens], "echo": True, "logprobs": 1, "max_tokens": 1, "kvgate_chunk": 16}
+    echoed = tiny.json(COMPLETIONS, body)["choices"][0]["logprobs"]["token_logprobs"]
+    body = {"prompt": tokens[:1], "kvgate_forced_token_ids": tokens[1:], "logprobs": 1}
+    decoded = tiny.json(COMPLETIONS, body)["choices"][0]["logprobs"]["token_logprobs"]
+    assert (len(echoed), echoed[0]) == (41, None)
+    assert echoed[1:-1] == pytest.approx(decoded, abs=1e-3)
+
+
 def test_a_stop_string_across_tokens_is_never_sent(tiny):
     body = {"prompt": [5], "kvgate_forced_token_ids": [10, 11, 12, 13], "stop": "1><12"}
     choices = [frame["choices"][0] for frame in tiny.frames(COMPLETIONS, body)[:-1]]
@@ -142,7 +152,7 @@ def test_a_stop_string_across_tokens_is_never_sent(tiny):
         ({"prompt": [256]}, 400, "out of vocabulary"),
         ({"prompt": [-1]}, 400, "out of vocabulary"),
         ({"prompt": []}, 400, "empty"),
-        ({"prompt": [[5]]}, 400, "prompt"),
+        ({"prompt": [[5], [6]]}, 400, "prompt"),
         ({"prompt": "text"}, 400, "no tokenizer"),
         ({"kvgate_forced_token_ids": [999]}, 400, "out of vocabulary"),
         ({"logprob_token_ids": [5]}, 400, "needs logprobs"),

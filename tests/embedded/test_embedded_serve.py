@@ -11,6 +11,8 @@ from kvgate.cli import main
 from kvgate.commands import serve
 from kvgate.embedded.generation import Job
 
+pytestmark = pytest.mark.processes
+
 SERVE = [sys.executable, "-m", "kvgate", "serve"]
 
 

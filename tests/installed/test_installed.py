@@ -57,8 +57,8 @@ def test_without_extras_it_gates_running_servers(elsewhere, sources, source, ser
     assert "`embedded` extra" in elsewhere.run("kvgate", "selftest", code=2)
     gate = "pytest", "-m", "needle", "--kv=auto", f"--kv-model={byte_model}", "--kv-report=report"
     reference = f"--kv-ref-url={serve().url}"
-    assert "2 passed" in elsewhere.run(*gate, f"--kv-url={serve().url}", reference)
-    assert "2 failed" in elsewhere.run(*gate, f"--kv-url={serve(loss=1).url}", reference, code=1)
+    assert "3 passed" in elsewhere.run(*gate, f"--kv-url={serve().url}", reference)
+    assert "3 failed" in elsewhere.run(*gate, f"--kv-url={serve(loss=1).url}", reference, code=1)
     elsewhere.run("kvgate", "report", "report", "--html", "report.html", code=1)
     assert "needle-1024" in (elsewhere.path / "report.html").read_text()
 

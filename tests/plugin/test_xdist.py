@@ -10,6 +10,8 @@ from project import is_running, scripted, wait_for
 
 from kvgate.servers.process import free_port
 
+pytestmark = pytest.mark.processes
+
 ARMS = {"kernel": {"kv": "auto"}, "fp4": {"kv": "int4_kivi", "reference": "kernel"}}
 FLAGS = "--kv=fp8,fp4", "--kv-update-baselines"
 

@@ -12,7 +12,7 @@ version = 1
 extends = "cpu"
 name = "cpu"
 needle = { lengths = [512] }
-drift = { lengths = [128], positions = 8, noise_documents = 1 }
+drift = { lengths = [128], positions = 8, noise_documents = 1, tail = 0.5 }
 arms.int4_kivi.needle = { margin = 0.5 }
 arms.mine = { kv = "my_cache:MyCache", env = { PYTHONPATH = "./" } }
 arms.broken = { kv = "faulty_caches:ScaledByChunk", env = { PYTHONPATH = "./" } }

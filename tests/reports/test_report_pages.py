@@ -109,6 +109,7 @@ def test_markdown_layout(snapshot):
 def test_the_page_is_whole_and_leaves_out_empty_sections():
     html = render_page([run(cell()), full_run()])
     assert re.findall("<h2>(.*?)</h2>", html) == [
+        "int4 against auto",
         *["Verdicts", "Red since", "Findings", "Errors", "Waivers", "Bounds against margins"],
         *["Depth by length", "Prefill times", "Drift by position", "Formats", "Changed replies"],
         *["Trends", "Notes", "Servers"],

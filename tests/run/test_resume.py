@@ -10,6 +10,8 @@ from project import scripted, wait_for
 from kvgate.core.observations import Observation
 from kvgate.run.journal import Journal, Journals
 
+pytestmark = pytest.mark.processes
+
 
 def asked(project):
     return Counter((event["kv"], event["prompt"]) for event in project.events("request"))

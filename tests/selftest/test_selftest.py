@@ -14,6 +14,8 @@ from kvgate.selftest import trials
 from kvgate.selftest.gates import PROFILE
 from kvgate.workloads import WORKLOADS
 
+pytestmark = pytest.mark.processes
+
 PLANTED = {
     "blind": ({"loss": 1}, Fault("", "needle-512")),
     "misaimed": ({"reach": 600}, Fault("", "needle-512")),

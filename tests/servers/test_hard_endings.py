@@ -12,6 +12,8 @@ from kvgate.core.text import remember_secret
 from kvgate.servers import bounded, busy
 from kvgate.servers.logs import ServerLog
 
+pytestmark = pytest.mark.processes
+
 ROUTE = "/v1/completions"
 TTFT = {"lengths": [64], "threshold": 50.0, "items": 6, "warmups": 1}
 

@@ -9,6 +9,8 @@ from project import SCRIPTED, is_running, scripted, wait_for
 
 from kvgate.servers.logs import cause_in
 
+pytestmark = pytest.mark.processes
+
 
 def test_each_arm_starts_once_and_the_reference_first(project):
     project.profile(needle={"lengths": [512, 600], "round": 45})
