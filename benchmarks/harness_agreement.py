@@ -13,17 +13,19 @@ from pathlib import Path
 from timing_verdicts import ROOT, gate, servers
 
 from kvgate.run.selection import load_profile
+from kvgate.servers.endpoint import Endpoint
 
 CPU = ROOT / "kvgate/profiles/cpu.toml"
 TASKS = ROOT / "examples/evidence/tasks"
 
 
 def by_harness(url, folder):
-    model = load_profile(CPU).model
+    (served,) = Endpoint(url, "").models()
+    tokenizer = load_profile(CPU).model
     command = [sys.executable, "-m", "lm_eval", "--model=local-completions", "--tasks=lookup"]
-    command += [f"--model_args=model={model},base_url={url}/v1/completions"]
+    command += [f"--model_args=model={served},tokenizer={tokenizer},base_url={url}/v1/completions"]
     command += [f"--include_path={TASKS}", "--log_samples", f"--output_path={folder}"]
-    subprocess.run(command, check=True, capture_output=True)
+    subprocess.run(command, check=True)
     (samples,) = Path(folder).rglob("samples_*.jsonl")
     rows = map(json.loads, samples.read_text().splitlines())
     return {row["doc_id"]: (row["exact_match"], row["resps"][0][0]) for row in rows}
@@ -44,8 +46,8 @@ if __name__ == "__main__":
     os.chdir(ROOT)
     kv = sys.argv[1] if sys.argv[1:] else "int2_kivi"
     with tempfile.TemporaryDirectory() as folder, servers(CPU, arm=(kv, "")) as urls:
-        ours = by_kvgate(urls["arm"], kv, folder)
         theirs = by_harness(urls["arm"], folder)
+        ours = by_kvgate(urls["arm"], kv, folder)
     same = sum(ours.get(document) == found for document, found in theirs.items())
     right = sum(score for score, _ in theirs.values())
     print(f"{same} of {len(theirs)} have the same score and reply; {right:.0f} are right")
