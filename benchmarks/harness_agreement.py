@@ -19,6 +19,16 @@ CPU = ROOT / "kvgate/profiles/cpu.toml"
 TASKS = ROOT / "examples/evidence/tasks"
 
 
+# Prefix hits would have the second tool's prefills read the stored cache, and change its replies.
+PROFILE = """
+version = 2
+extends = "cpu"
+reference = "{kv}"
+server.args = ["--device", "cpu", "--no-prefix-cache"]
+lmeval = {{ tasks = ["lookup"], include_path = "{tasks}", margin = 0.1, floor = 0.1 }}
+"""
+
+
 def by_harness(url, folder):
     (served,) = Endpoint(url, "").models()
     tokenizer = load_profile(CPU).model
@@ -31,11 +41,9 @@ def by_harness(url, folder):
     return {row["doc_id"]: (row["exact_match"], row["resps"][0][0]) for row in rows}
 
 
-def by_kvgate(url, kv, folder):
+def by_kvgate(url, kv, profile):
     """Record a baseline, which spends the full budget on that server alone."""
-    profile = Path(folder, "kvgate.toml")
-    table = f'tasks = ["lookup"]\ninclude_path = "{TASKS}"\nmargin = 0.1'
-    profile.write_text(f'version = 2\nextends = "cpu"\nreference = "{kv}"\n[lmeval]\n{table}')
+    folder = profile.parent
     flags = f"--kv-profile={profile}", f"--kv-baselines={folder}", f"--kv={kv}", f"--kv-url={url}"
     (cell,), _ = gate("-m", "lmeval", *flags, "--kv-update-baselines")
     seen = [row["arm"] for row in cell["rows"]]
@@ -45,9 +53,12 @@ def by_kvgate(url, kv, folder):
 if __name__ == "__main__":
     os.chdir(ROOT)
     kv = sys.argv[1] if sys.argv[1:] else "int2_kivi"
-    with tempfile.TemporaryDirectory() as folder, servers(CPU, arm=(kv, "")) as urls:
-        theirs = by_harness(urls["arm"], folder)
-        ours = by_kvgate(urls["arm"], kv, folder)
+    with tempfile.TemporaryDirectory() as folder:
+        profile = Path(folder, "kvgate.toml")
+        profile.write_text(PROFILE.format(kv=kv, tasks=TASKS))
+        with servers(profile, arm=(kv, "")) as urls:
+            theirs = by_harness(urls["arm"], folder)
+            ours = by_kvgate(urls["arm"], kv, profile)
     same = sum(ours.get(document) == found for document, found in theirs.items())
     right = sum(score for score, _ in theirs.values())
     print(f"{same} of {len(theirs)} have the same score and reply; {right:.0f} are right")

@@ -36,7 +36,8 @@ def on_cell(
 
 def _on_cut_replies(plan: CellPlan, rows: Sequence[Row]) -> Iterator[str]:
     for arm, side in ((plan.arm, "arm"), (plan.reference, "reference")):
-        finishes = [seen.finish for row in rows if (seen := getattr(row, side))]
+        # A reply with no answer to reach, such as an essay, is meant to run to the limit.
+        finishes = [seen.finish for row in rows if (seen := getattr(row, side)) and seen.expected]
         if cut := finishes.count("length"):
             yield f"{cut} of {len(rows)} replies of {arm.key} were cut off at the token limit"
 

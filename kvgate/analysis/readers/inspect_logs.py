@@ -111,7 +111,7 @@ def _error(error: Any, invalidation: Any) -> str | None:
 
 
 def _values(scores: Any) -> dict[str, Any]:
-    values = {}
+    values: dict[str, Any] = {}
     for name, score in _items(scores):
         value = dig(score, "value")
         if isinstance(value, dict):

@@ -90,7 +90,7 @@ def _vllm(path: Path, objects: Objects, notes: list[str]) -> Iterator[Run]:
         columns = (listed(run, key) for key in ("input_lens", "ttfts", "errors", "start_times"))
         requests = []
         for length, ttft, error, start, gaps in zip_longest(*columns, listed(run, "itls")):
-            parts = [start, ttft, *gaps] if isinstance(gaps, list) else [None]
+            parts: list[Any] = [start, ttft, *gaps] if isinstance(gaps, list) else [None]
             end = sum(parts) if all(map(is_number, parts)) else None
             cause = error or ("no token" if ttft == 0 else None)
             requests.append(Request(line, length, ttft, None, cause, _scaled(start, 1), end))
