@@ -44,6 +44,7 @@ def readers_folder(project, monkeypatch):
     monkeypatch.setattr(selection, "read_profile", partial(in_miniature, project.model))
     (project.path / "fixtures").mkdir()
     shutil.copy(REPOSITORY / "fixtures" / "orderings.toml", project.path / "fixtures")
+    shutil.copytree(REPOSITORY / "examples" / "evidence", project.path / "examples" / "evidence")
     write_examples(project.path)
     return project
 
