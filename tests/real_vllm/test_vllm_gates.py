@@ -52,7 +52,7 @@ def test_real_vllm(real_vllm):
 
 def test_the_plugins_format_is_gated_and_named(real_vllm):
     project = real_vllm(
-        needle={"margin": 0.4, "round": 10, "lengths": [384]},
+        needle={"margin": 0.4, "floor": 0.5, "round": 10, "lengths": [384]},
         drift={"lengths": [256], "positions": 16, "round": 6, "tail": 0.5},
     )
     run = project.run("-m", "needle or drift", "--kv=int4_kivi")
