@@ -1,12 +1,15 @@
 """Stream the rows of a JSON Lines file."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from kvgate.analysis.readers.lines import Lines, place, read_lines
 from kvgate.core import InputError
+
+_ARRAY = re.compile(r"\[\s*(\{|\]|$)")
 
 
 def read_jsonl(
@@ -34,6 +37,13 @@ def read_jsonl(
         if not isinstance(row, dict):
             raise InputError(f"{place(path, number)}: not a JSON object. Write one object a line.")
         yield number, row
+
+
+def refuse_array(path: Path, number: int, first_line: str) -> None:
+    if _ARRAY.match(first_line.strip()):
+        raise InputError(
+            f"{place(path, number)}: is a JSON array. Write one object a line: jq -c '.[]' FILE"
+        )
 
 
 def is_content(line: str) -> bool:

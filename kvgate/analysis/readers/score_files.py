@@ -8,7 +8,7 @@ from pathlib import Path
 from kvgate.analysis.readers import harness, inspect_logs, predictions
 from kvgate.analysis.readers.delimited import HEADER_WITHIN, field_name, has_header, read_csv
 from kvgate.analysis.readers.documents import listed, opens_document, read_document
-from kvgate.analysis.readers.jsonl import is_content, read_jsonl
+from kvgate.analysis.readers.jsonl import is_content, read_jsonl, refuse_array
 from kvgate.analysis.readers.lines import Lines, first_bytes, place, read_lines
 from kvgate.analysis.readers.means import opening_of, refuse_means
 from kvgate.analysis.readers.score_results import read_result_scores
@@ -19,7 +19,6 @@ from kvgate.core import RESULTS_FORMAT, InputError
 _RESULTS = re.compile(rf'"format"\s*:\s*"{RESULTS_FORMAT}"')
 _INSPECT = re.compile(rb'\{\s*"version":\s*\d+,\s*"status":\s*"\w+",\s*"eval":')
 _TIMES = re.compile(r'"(ttfts|ttft_s|guidellm_version|time_to_first_token)"|\bttft_m?s\b')
-_ARRAY = re.compile(r"\[\s*(\{|\]|$)")
 _UNPAIRABLE = (
     "Give each row an 'id', or its 'question' or 'answer'. If a row is the mean of many items, "
     "give the file of those items: means alone allow no verdict."
@@ -45,10 +44,7 @@ def _text(path: Path, choice: Choice) -> ScoreFile:
     if first is None:
         raise InputError(f"{place(path)}: is empty. Check the path, and that the run finished.")
     line = first[1].strip()
-    if _ARRAY.match(line):
-        raise InputError(
-            f"{place(path, first[0])}: is a JSON array. Write one object a line: jq -c '.[]' FILE"
-        )
+    refuse_array(path, *first)
     head = [first, *islice(rest, HEADER_WITHIN - 1)]
     opening = opening_of(head)
     if opens_document(line) or _RESULTS.search(line):

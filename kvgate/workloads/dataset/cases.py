@@ -119,7 +119,7 @@ def _case(path: Path, where: str, cells: Mapping[str, Any]) -> Case:
             f"{place(path)}, {where}: the prompt is neither text nor a list of messages, each with "
             "a role and content. Check the key 'prompt'."
         )
-    if messages and prompt is messages and messages[-1]["role"] == "assistant":
+    if prompt is messages and messages[-1]["role"] == "assistant":
         raise InputError(
             f"{place(path)}, {where}: the chat ends with the assistant's turn, which would give "
             "the answer away. Remove that message."

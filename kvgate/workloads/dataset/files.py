@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from kvgate.analysis.readers.delimited import HEADER_WITHIN, field_name, has_header, read_csv
-from kvgate.analysis.readers.jsonl import is_content, read_jsonl
-from kvgate.analysis.readers.lines import MOST_LINES, place, read_lines
+from kvgate.analysis.readers.jsonl import is_content, read_jsonl, refuse_array
+from kvgate.analysis.readers.lines import MOST_LINES, first_bytes, place, read_lines
 from kvgate.core import InputError, one_line
 
 _PARQUET = b"PAR1"
@@ -22,13 +22,7 @@ class CsvRow(dict[str, str]):
 
 
 def read_rows(path: Path, columns: Collection[str]) -> Iterator[Numbered]:
-    try:
-        with path.open("rb") as file:
-            is_parquet = file.read(len(_PARQUET)) == _PARQUET
-    except OSError as error:
-        raise InputError(
-            f"{place(path)}: cannot be read ({error.strerror}). Check the path."
-        ) from None
+    is_parquet = first_bytes(path).startswith(_PARQUET)
     return _parquet(path, columns) if is_parquet else _text(path, columns)
 
 
@@ -40,10 +34,7 @@ def _text(path: Path, columns: Collection[str]) -> Iterator[Numbered]:
         return
     opening = first[1].strip()
     lines = chain(top, rest)
-    if opening == "[" or opening.startswith(("[{", "[ {")):
-        raise InputError(
-            f"{place(path, first[0])}: is a JSON array. Write one object a line: jq -c '.[]' FILE"
-        )
+    refuse_array(path, *first)
     if opening.startswith("{"):
         for line, row in read_jsonl(path, lines=lines):
             yield f"line {line}", {field_name(key): value for key, value in row.items()}
