@@ -19,6 +19,7 @@ from kvgate.workloads.integrity import Integrity
 from kvgate.workloads.judges.base import Judge, Terms
 from kvgate.workloads.judges.times import TimingJudge
 from kvgate.workloads.lmeval.workload import Lmeval
+from kvgate.workloads.load.workload import Load
 from kvgate.workloads.mrcr import Mrcr
 from kvgate.workloads.needle import Needle
 from kvgate.workloads.retrieval import Retrieval
@@ -31,8 +32,8 @@ from kvgate.workloads.timing.ttft import Ttft
 __all__ = [
     "Arm", "ArmServer", "AtEachLength", "Attestation", "Cell", "CellResult", "CheckResult", "Chunk",
     "Client", "Dataset", "Decode", "Drift", "Figure", "GateSettings", "Generation", "Identities",
-    "Integrity", "Item", "Judge", "Lmeval", "MeasurementError", "Model", "Mrcr", "Needle", "Needs",
-    "Observation", "Reply", "Retrieval", "Row", "ScheduleRequest", "ScoreSettings", "ScoreWorkload",
-    "ServerPool", "Terms", "TimingJudge", "TimingSettings", "TimingWorkload", "Ttft", "Workload",
-    "together",
+    "Integrity", "Item", "Judge", "Lmeval", "Load", "MeasurementError", "Model", "Mrcr", "Needle",
+    "Needs", "Observation", "Reply", "Retrieval", "Row", "ScheduleRequest", "ScoreSettings",
+    "ScoreWorkload", "ServerPool", "Terms", "TimingJudge", "TimingSettings", "TimingWorkload",
+    "Ttft", "Workload", "together",
 ]  # fmt: skip

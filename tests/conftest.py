@@ -44,6 +44,7 @@ def pytest_collection_finish():
 def _no_outside_settings(monkeypatch, tmp_path):
     monkeypatch.setenv("HF_HOME", HF_HOME)  # pytester moves HOME, and the models with it
     monkeypatch.setenv("MPLCONFIGDIR", str(tmp_path.parent / "fonts"))  # slow to index
+    monkeypatch.setattr("kvgate.core.hardware.has_gpu", lambda: False)
     monkeypatch.setenv("KVGATE_CACHE", str(tmp_path / "cache"))
     for name in (
         "CI",

@@ -12,3 +12,4 @@ def test_chunk(kv_cell: Cell) -> None:
     result.assert_no_worse_than_reference()
     result.assert_no_worse_than_baseline()
     result.assert_ledgers_agree()
+    result.assert_steady_with_uptime()

@@ -11,3 +11,4 @@ def test_decode(kv_cell: Cell) -> None:
     result = kv_cell.measure()
     result.assert_no_worse_than_reference()
     result.assert_no_worse_than_baseline()
+    result.assert_steady_with_uptime()

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -92,6 +93,20 @@ class Model:
         if not self._full.chat_template:
             raise MeasurementError(f"{self.label} has no chat template. Use a chat model.")
         return digest(self._full.chat_template)
+
+    @cached_property
+    def weight_bytes(self) -> int:
+        """The size of its weights, or 0 while they are not on this machine."""
+        from huggingface_hub import try_to_load_from_cache
+
+        config: object = Path(self.name, "config.json")
+        if not self.is_local:
+            with suppress(ValueError):  # it is no hub id
+                config = try_to_load_from_cache(self.name, "config.json", revision=self.revision)
+        weights = (
+            Path(config).parent.glob("*.safetensors") if isinstance(config, str | Path) else ()
+        )
+        return sum(file.stat().st_size for file in weights if file.exists())
 
     def decode(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True))

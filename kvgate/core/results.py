@@ -48,6 +48,10 @@ class CellResult(Record):
     seconds: float = 0.0
     engine_seconds: float = 0.0
     """The part of `seconds` spent waiting for a server to start, answer or stop."""
+    asking_seconds: float = 0.0
+    """Spent on its own items, even those that its reference answered during another cell."""
+    server_starts: int = 0
+    starting_seconds: float = 0.0
     rows: list[Row] = Field(default_factory=list)
 
     @property
@@ -89,6 +93,14 @@ class CellResult(Record):
     def assert_prefix_cache_hits(self) -> None:
         """Most repeated prompts hit the prefix cache, where the cell repeats any."""
         self._assert_checks("hit")
+
+    def assert_steady_with_uptime(self) -> None:
+        """Neither server has slowed since its first contact."""
+        self._assert_checks("uptime")
+
+    def assert_requests_end_cleanly(self) -> None:
+        """No reply was cut short under pressure, and no cancelled request kept its blocks."""
+        self._assert_checks("whole", "release")
 
     def assert_identity_holds(self) -> None:
         """The cache object kept every assertion of this identity."""

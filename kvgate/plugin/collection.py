@@ -1,6 +1,7 @@
 """From the tests that take kvgate's fixtures to their cells."""
 
 import os
+import re
 import shlex
 from collections import Counter
 from collections.abc import Sequence
@@ -77,14 +78,14 @@ def cells_in_order(
 def check_none_lacks_its_test(items: Sequence[pytest.Item], selection: Selection) -> None:
     """A project made by an earlier `kvgate init` has no test for a gate that came later."""
     folders = {item.path.parent for item in items if _workload(item) in WORKLOADS.values()}
-    if not any(folder.name == GATE_FOLDERS[0] for folder in folders):
-        return
     profile = selection.profile
     source = b"".join(file.read_bytes() for folder in folders for file in folder.glob("*.py"))
     for gate in (gate for gate in LATER_GATES if gate in profile.gates):
-        if gate not in profile.namesakes and gate.encode() not in source.lower():
+        home = GATE_FOLDERS[WORKLOADS[gate].schedule.timed]
+        is_due = gate not in profile.namesakes and any(folder.name == home for folder in folders)
+        if is_due and not re.search(rf"(?i)(?<![a-z]){gate}(?![a-z])".encode(), source):
             raise InputError(
-                f"the profile has a [{gate}] table, and {GATE_FOLDERS[0]} has no test_{gate}.py. "
+                f"the profile has a [{gate}] table, and {home} has no test_{gate}.py. "
                 f"Run `kvgate init` again, which keeps your files, or set {gate} = false."
             )
 

@@ -38,10 +38,11 @@ MARKERS = {
     "generation": "long replies that neither loop, turn to garbage nor end at once",
     "drift": "movement of the next-token distribution on the decode path",
     "cache": "identities that a KV cache must keep",
-    "integrity": "prefix caching and isolation under load",
-    "ttft": "cold time to first token",
+    "integrity": "prefix caching, isolation and preemption under load",
+    "ttft": "cold and warm time to first token",
     "chunk": "the time of each prefill chunk",
     "decode": "time per output token, throughput and KV capacity",
+    "load": "goodput and the slowest requests, up to a full cache",
 }
 
 

@@ -15,6 +15,7 @@ from kvgate.reports import figures, terminal
 from kvgate.run.baselines import Baseline, replace_baseline
 from kvgate.run.journal import Journals
 from kvgate.run.selection import Selection
+from kvgate.run.timings import keep_timings
 from kvgate.stats.verdict import Verdict, worst
 
 _UNFINISHED = "the run did not finish."
@@ -128,6 +129,7 @@ class Outcome:
             problem = "a test or a worker failed, so some cells may not have run."
         self._run = self._conclude(problem)
         self._write(self._run)
+        keep_timings(self._selection.root, self._run)
         if self._run.verdict is not Verdict.PASS and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 

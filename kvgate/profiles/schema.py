@@ -10,7 +10,7 @@ from kvgate.core import Count, Table, Tokens
 from kvgate.core.schema import Name, Seconds
 
 PROFILE_VERSION = 2
-LATER_GATES = ("dataset", "generation", "lmeval")
+LATER_GATES = ("dataset", "generation", "lmeval", "load")
 """Version 1 had none of these, so a project may have a gate of its own under such a name."""
 _SECRET_FLAGS = ("--api-key", "--admin-api-key", "--hf-token")
 _OWNED_FLAGS = {
@@ -128,11 +128,12 @@ class ProfileSettings(Table):
     reference: Name = "auto"
     select: list[Name] = Field(default_factory=list)
     alpha: Annotated[float, Field(gt=0, le=0.5)] = 0.05
-    together: bool = False
+    together: bool | None = None
     full_budget: bool = False
     measure_reference: bool = False
     require_baselines: bool = False
     timing_starts: Annotated[int, Field(ge=1, le=50)] = 1
+    uptime_threshold: Annotated[float, Field(gt=0, le=100)] = 0.25
     devices: list[Annotated[str, Field(pattern=r"^[\w,/-]+$")]] = Field(default_factory=list)
     waive: list[Waiver] = Field(default_factory=list)
 

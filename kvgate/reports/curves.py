@@ -2,8 +2,11 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from itertools import product
 from statistics import median
+from typing import Any
 
 from kvgate.core import CellResult, CheckResult, Observation, RunResult, wording
 from kvgate.reports import figures, history, outline
@@ -12,6 +15,8 @@ from kvgate.reports.tradeoffs import Tradeoff
 
 _POSITION_GROUPS = 64
 _IN_PERCENT = {"points": "points", "percent": "%", "bias": "%"}
+_LOADS = {"streams": "requests in flight", "rate": "requests a second"}
+_LATENCIES = ("median TTFT", "slowest TTFTs", "time per token", "slowest gaps")
 _SCALES = {
     "points": ("Scores, in points: left is worse", (-4.0, 2.5), -1),
     "percent": ("Ratios, in percent: right is worse", (-2.5, 4.0), 1),
@@ -28,7 +33,8 @@ class Curves:
         self._styles = {name: style for style, name in enumerate(dict.fromkeys(names))}
 
     def times(self) -> list[Chart]:
-        timed = [cell for cells in self._by_length("ttft").values() for cell in cells]
+        by_length = self._by_length("ttft").values()
+        timed = [cell for cells in by_length for cell in cells if "-warm-" not in cell.cell]
         series = self._medians(timed, lambda cell, seen: {outline.length_of(cell) or 0: seen.value})
         charts = [Chart("Cold TTFT by length", "prompt tokens", "median ms", series)]
         for length, cells in self._by_length("chunk").items():
@@ -37,6 +43,15 @@ class Curves:
             title = f"Chunk time by position, {length:,} tokens" + " (ESTIMATED)" * estimated
             ticks = {point.x: f"{point.x:g}" for each in series for point in each.points}
             charts.append(Chart(title, "chunk", "median ms", series, ticks))
+        return [chart for chart in charts if chart.series]
+
+    def load(self) -> list[Chart]:
+        charts = []
+        for length, cells in self._by_length("load").items():
+            for (axis, x_title), metric in product(_LOADS.items(), _LATENCIES):
+                series = self._medians(cells, partial(_at_load, axis, metric))
+                title = f"{metric[0].upper()}{metric[1:]} by {x_title}, {length:,} tokens"
+                charts.append(Chart(title, x_title, "median ms", series))
         return [chart for chart in charts if chart.series]
 
     def drift(self) -> list[Chart]:
@@ -82,9 +97,9 @@ class Curves:
     def _medians(
         self,
         cells: Iterable[CellResult],
-        seconds: Callable[[CellResult, Observation], dict[int, float]],
+        seconds: Callable[[CellResult, Observation], Mapping[Any, float]],
     ) -> list[Series]:
-        samples: dict[tuple[bool, str], dict[int, list[float]]] = {}
+        samples: dict[tuple[bool, str], dict[float, list[float]]] = {}
         for cell in cells:
             for row in cell.rows:
                 for side, seen in (
@@ -157,6 +172,11 @@ def _ends(check: CheckResult, scale: float) -> tuple[float, float]:
 def _point(x: float, check: CheckResult, red: bool = False) -> Point:
     scale = _scale(check)
     return Point(x, scale * check.difference, _ends(check, scale) if check.sampled else None, red)
+
+
+def _at_load(axis: str, metric: str, cell: CellResult, seen: Observation) -> dict[float, float]:
+    has_both = {axis, metric} <= seen.metrics.keys()
+    return {seen.metrics[axis]: seen.metrics[metric]} if has_both else {}
 
 
 def _chunk_times(seen: Observation) -> dict[int, float]:

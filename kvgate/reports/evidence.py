@@ -17,6 +17,7 @@ _MOST_UNCHECKED = 3
 _TASKS = "task accuracy"
 _OTHERS = "other gates"
 _CAPACITY = "KV capacity"
+_LOAD = "time per good request"
 _BY_GATE = {
     "dataset": _TASKS,
     "lmeval": _TASKS,
@@ -27,13 +28,14 @@ _BY_GATE = {
     "drift": "drift (KL)",
     "ttft": "TTFT",
     "decode": "time per token",
+    "load": _LOAD,
     "integrity": "integrity",
 }
 _ORDER = [
     *(_TASKS, "needle", "retrieval", "MRCR", "sound long replies", PERPLEXITY, "drift (KL)"),
-    *(_CAPACITY, "TTFT", "time per token", "throughput", "integrity", _OTHERS),
+    *(_CAPACITY, "TTFT", "time per token", "throughput", _LOAD, "integrity", _OTHERS),
 ]
-_OPTIONAL = ("retrieval", "MRCR", _OTHERS)
+_OPTIONAL = ("retrieval", "MRCR", _LOAD, _OTHERS)
 _SEVERITY = [Verdict.PASS, Verdict.INCONCLUSIVE, Verdict.FAIL, Verdict.ERROR]
 
 

@@ -36,6 +36,7 @@ def render_page(runs: Sequence[RunResult]) -> str:
         bounds=curves.bounds(run),
         heat_maps=depths.heat_maps(run),
         times=charts.times(),
+        load=charts.load(),
         drift=charts.drift(),
         format_rows=[each.row() for each in formats],
         format_plots=charts.formats(formats),

@@ -14,6 +14,7 @@ _COLUMNS = (
     "margin",
     "swing",
     "tightest",
+    "minutes",
 )
 _LEGEND = """Margins are in points. Swing: the items on which the two arms' baselines differ.
 Tightest: the margin that the budget proves in 19 of 20 runs at that swing. With no baselines it is
@@ -31,6 +32,7 @@ def render_plan(plan: Forecast) -> str:
         f"Cells: {len(plan.cells)}. At the full budget: {plan.items:,} items over all servers, "
         f"about {plan.prompt_tokens:,} prompt tokens.",
         f"Server starts: {sum(plan.server_starts.values())} ({starts or 'none'}).",
+        *_minutes(plan),
     ]
     for cell in plan.cells:
         if cell.error:
@@ -38,6 +40,20 @@ def render_plan(plan: Forecast) -> str:
         elif cell.margin and cell.tightest_margin and cell.tightest_margin > cell.margin:
             lines.append(f"{cell.cell} on {cell.arm} will often be red: raise its items or margin.")
     return "\n".join(lines)
+
+
+def _minutes(plan: Forecast) -> list[str]:
+    known = [cell for cell in plan.cells if cell.minutes is not None]
+    if not known:
+        return ["Minutes: unknown. No run here, and no baseline, has timed these cells."]
+    starts = plan.start_minutes or 0
+    usual = starts + sum(cell.minutes or 0 for cell in known)
+    most = starts + sum(cell.most_minutes or 0 for cell in known)
+    sources = " and ".join(dict.fromkeys(str(cell.minutes_from) for cell in known))
+    lines = [f"Minutes: about {usual:.1f}, and {most:.1f} at the full budget, by {sources}."]
+    unknown = [f"{c.cell} on {c.arm}" for c in plan.cells if c.minutes is None and not c.error]
+    unknown += ["the server starts"] * (plan.start_minutes is None)
+    return lines + [one_line(f"That leaves out {', '.join(unknown)}: no timings.")] * bool(unknown)
 
 
 def _row(cell: CellForecast) -> list[str]:
@@ -52,4 +68,5 @@ def _row(cell: CellForecast) -> list[str]:
         "-" if cell.margin is None else f"{100 * cell.margin:.1f}",
         "-" if cell.swing is None else f"{cell.swing:.1%}",
         tightest + " at best" * (cell.swing is None and cell.tightest_margin is not None),
+        "-" if cell.minutes is None else f"{cell.minutes:.1f} to {cell.most_minutes:.1f}",
     ]

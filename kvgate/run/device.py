@@ -3,24 +3,31 @@
 import asyncio
 import os
 import shutil
+import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
+from weakref import WeakKeyDictionary
 
-from kvgate.core import Attestation, KvgateError, MeasurementError, Observation, digest
+from kvgate.core import Attestation, CheckResult, KvgateError, MeasurementError, Observation, digest
 from kvgate.profiles.schema import Arm
-from kvgate.run.dispatch import Dispatcher, EngineClock, Pair
+from kvgate.run.dispatch import Dispatcher, EngineClock, Pair, naming
 from kvgate.run.journal import Journals
-from kvgate.run.planning import CellPlan, plan_cell
+from kvgate.run.planning import CellPlan, plan_cell, swaps
 from kvgate.run.recording import Recording
 from kvgate.run.selection import CellSpec, Selection
-from kvgate.servers import RequestError, Server
+from kvgate.run.uptime import Uptime
+from kvgate.servers import Client, RequestError, Server
 from kvgate.servers.attestation import check_capacity
 from kvgate.servers.engines.base import expand
 from kvgate.servers.launched import check_launchable
 from kvgate.servers.pool import Pool
+from kvgate.workloads.timing.streams import Streamed
+
+T = TypeVar("T")
 
 
 class Device:
@@ -38,6 +45,15 @@ class Device:
         self.clock = EngineClock()
         self.waiting: list[CellSpec] = []
         """The cells that have not begun, in running order."""
+        self.more_starts: dict[CellPlan, int] = {}
+        """For a cell that looked slow, the starts of each arm that it came to."""
+        self.uptime: dict[CellPlan, dict[str, CheckResult]] = defaultdict(dict)
+        """The latest check of each server that a timing cell has used."""
+        self.asking_s: dict[tuple[str, str], float] = defaultdict(float)
+        """The time spent on each cell's own requests, by the names of its arm and itself."""
+        self.starting_s = 0.0
+        self._specs: list[CellSpec] = []
+        self._uptimes = WeakKeyDictionary[Server, Uptime]()
         self._cells_in_run = cells
         self._plans: dict[CellSpec, CellPlan] = {}
         self._recordings: dict[tuple[str, str, str], Recording] = defaultdict(Recording)
@@ -46,7 +62,10 @@ class Device:
 
     def add(self, spec: CellSpec) -> None:
         self.waiting.append(spec)
+        self._specs.append(spec)
         self.pool.needs |= spec.workload.needs
+        if swaps(self.selection, spec):
+            self.pool.may_sleep |= {spec.arm.key, spec.reference.key}
         if not self.selection.flags.resume:
             self._to_set_aside.append(spec)
 
@@ -92,6 +111,11 @@ class Device:
         places = range(start, stop) if plan.has_reference else ()
         return [n for n in places if self.reference_of(plan, plan.item_id(n)) is None]
 
+    def recorded_pairs(self, plan: CellPlan, places: range) -> Iterator[Pair]:
+        for item_id in map(plan.item_id, places):
+            seen = self.recording(plan, plan.arm).observations[item_id]
+            yield seen, self.reference_of(plan, item_id)
+
     def attested(self, plan: CellPlan) -> tuple[Attestation | None, Attestation | None]:
         """Return what the arm runs, and what its reference runs or ran."""
         theirs = self.recording(plan, plan.reference).attestation if plan.has_reference else None
@@ -110,14 +134,30 @@ class Device:
                 raise MeasurementError(death)
 
     def lease(self, spec: CellSpec, arms: Sequence[Arm]) -> list[Server]:
-        with self.clock.waiting():
-            servers = self.pool.lease(arms)
+        with self._starting():
+            servers = self.pool.lease(arms, timed=spec.request.timed)
         for server in servers:
             recording = self.recording(spec, server.arm)
             recording.attestation = server.attestation
             recording.notes += [note for note in server.notes() if note not in recording.notes]
             _check_context(spec, server.arm, server.attestation.max_context)
+        for server in servers:
+            for first in self._specs:
+                if first.arm.key == server.arm.key and first.workload.wants_first_contact:
+                    self._with_client(server, "its first batch", first.workload.first_contact)
         return servers
+
+    def start_ahead(self, arms: Sequence[Arm]) -> None:
+        with self._starting():
+            self.pool.start_ahead(arms, timed=True)
+
+    @contextmanager
+    def _starting(self) -> Iterator[None]:
+        starts = self.pool.starts
+        began = time.perf_counter()
+        with self.clock.waiting():
+            yield
+        self.starting_s += (time.perf_counter() - began) * (self.pool.starts > starts)
 
     def stop_servers(self, *, keep_needed: bool = False) -> None:
         needed = {arm.key for spec in self.waiting for arm in (spec.arm, spec.reference)}
@@ -173,8 +213,47 @@ class Device:
             self._open_journal(plan, server)
         targets = [(server, self.recording(plan, server.arm)) for server in servers]
         indices = [plan.order[place] for place in items]
-        try:
+        began = time.perf_counter()
+        for server in servers:
+            self._begin_uptime(server)
+            if server.arm.key == plan.reference.key and plan.workload.wants_reference_contact:
+                self._with_client(server, "warm-up", plan.workload.reference_contact)
+        with self._explained():
             asyncio.run(Dispatcher(plan, targets, reference_of, self.clock).run(indices, read))
+        for server in servers if plan.request.timed and plan.workload.budget > 1 else ():
+            if uptime := self._uptimes.get(server):
+                found = self._with_client(server, "timing it again", uptime.check)
+                self.uptime[plan][server.arm.key] = found
+        self.asking_s[plan.arm.name, plan.workload.name] += time.perf_counter() - began
+
+    def _begin_uptime(self, server: Server) -> None:
+        shapes = [
+            spec.workload
+            for spec in self._specs
+            if isinstance(spec.workload, Streamed) and spec.request.timed and spec.workload.length
+            if server.arm.key in (spec.arm.key, spec.reference.key)
+        ]
+        if shapes and server not in self._uptimes:
+            shape = min(shapes, key=lambda each: each.length)
+            uptime = Uptime(shape, self.selection.profile.uptime_threshold)
+            self._with_client(server, "first contact", uptime.meet)
+            self._uptimes[server] = uptime
+
+    def _with_client(self, server: Server, what: str, ask: Callable[[Client], Awaitable[T]]) -> T:
+        async def asked() -> T:
+            client = Client(server, may_retry=True)
+            try:
+                return await ask(client)
+            finally:
+                await client.close()
+
+        with self._explained(), naming(what), self.clock.waiting():
+            return asyncio.run(asked())
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
         except RequestError as error:
             with self.clock.waiting():
                 death = self.pool.post_mortem(error.server, hung=error.hung)

@@ -1,6 +1,7 @@
 """Put items to one or two servers, grade the replies on the side, and keep the observations."""
 
 import asyncio
+import math
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -8,6 +9,7 @@ from contextlib import AsyncExitStack, contextmanager
 from dataclasses import replace
 
 from kvgate.core import Item, Observation
+from kvgate.run.ahead import ItemsAhead
 from kvgate.run.recording import Recording
 from kvgate.run.selection import CellSpec
 from kvgate.run.stream import Release, in_order
@@ -36,6 +38,15 @@ class EngineClock:
             self.seconds += 0 if self._waits else time.perf_counter() - self._since
 
 
+@contextmanager
+def naming(what: str) -> Iterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        error.args = (f"{what}: {error}",)
+        raise
+
+
 class Dispatcher:
     """The last target is measured. One before it is the reference, for items that have none yet."""
 
@@ -55,11 +66,13 @@ class Dispatcher:
         self._clients = list(self._recordings)
         self._reference_of = reference_of
         self._clock = clock
+        self._quickest_s: float | None = None
         self._graders = asyncio.Semaphore(os.cpu_count() or 1)
         self._grading: list[asyncio.Future[Observation]] = []
 
     async def run(self, indices: Sequence[int], read: Callable[[Pair], bool]) -> None:
         workload = self._workload
+        self._items = ItemsAhead(workload.item, indices)
         usual = min(client.arm.concurrency for client in self._clients)
         for client in self._clients:
             capacity = client.attestation.kv_capacity_tokens
@@ -70,7 +83,7 @@ class Dispatcher:
                 closing.push_async_callback(self._close, client)
             closing.push_async_callback(self._stop_grading)
             for client in self._clients:
-                with self._naming("warm-up"), self._clock.waiting():
+                with naming("warm-up"), self._clock.waiting():
                     await workload.warm_up(client)
                 if self._recordings[client].doubted:
                     await self._check_journal(client)
@@ -101,12 +114,12 @@ class Dispatcher:
         other = self._reference_of(item.id) if client is self._clients[-1] else None
         if other is None and client is not self._clients[0]:
             other, _ = await self._ask(self._clients[0], item, None)
-        with self._naming(f"item {item.id}"), self._clock.waiting():
+        with naming(f"item {item.id}"), self._clock.waiting():
             seen = await self._workload.ask(client, item, other)
         return await self._workload.grade(item, seen)
 
     async def _pair(self, index: int, release: Release) -> Pair:
-        item = self._workload.item(index)
+        item = self._items.take(index, self._quickest_s or 0)
         other = self._reference_of(item.id)
         graded_other = None
         both = other is None and len(self._clients) > 1
@@ -130,20 +143,15 @@ class Dispatcher:
         seen = recording.observations.get(item.id)
         if seen is not None and seen.prompt == item.digest:
             return seen, asyncio.ensure_future(asyncio.sleep(0, seen))
-        with self._naming(f"item {item.id}"), self._clock.waiting():
+        asked = time.perf_counter()
+        with naming(f"item {item.id}"), self._clock.waiting():
             seen = await self._workload.ask(client, item, other)
+        # Only a TTFT is sure to end after the wait, where any other time may be taken during it.
+        if not self._request.timed or seen.metrics.keys() == {"TTFT"}:
+            self._quickest_s = min(self._quickest_s or math.inf, time.perf_counter() - asked)
         grading = asyncio.create_task(self._keep(recording, replace(item, prompt=[]), seen))
         self._grading.append(grading)
         return seen, grading
-
-    @staticmethod
-    @contextmanager
-    def _naming(what: str) -> Iterator[None]:
-        try:
-            yield
-        except RequestError as error:
-            error.args = (f"{what}: {error}",)
-            raise
 
     async def _keep(self, recording: Recording, item: Item, seen: Observation) -> Observation:
         async with self._graders:

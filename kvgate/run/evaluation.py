@@ -1,6 +1,6 @@
 """Pair each observation with its reference and its baseline, and hand the row to the judge."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from statistics import fmean
 
 from kvgate.core import CheckResult, Observation, Row
@@ -42,6 +42,11 @@ class Evaluation:
             f"{'at most ' * plan.terms.sequential}{plan.workload.budget} items"
         )
         return self.judge.settled
+
+    def add_all(self, pairs: Iterable[Pair]) -> None:
+        for pair in pairs:
+            if self.add(pair):
+                return
 
     def _is_repeat(self, seen: Observation) -> bool:
         """Each time is a new sample. So is an item whose prompt is made only as it is asked."""

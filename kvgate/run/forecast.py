@@ -3,10 +3,12 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 from kvgate.core import KvgateError
 from kvgate.run.measurement import Measurement
 from kvgate.run.planning import CellPlan
+from kvgate.run.timings import CellTiming, read_timings, timings_path
 from kvgate.stats.power import tightest_margin
 from kvgate.workloads.base import ScoreWorkload
 
@@ -29,6 +31,10 @@ class CellForecast:
     swing: float | None = None
     """The share of items on which the arm's and the reference's baselines differ."""
     tightest_margin: float | None = None
+    minutes: float | None = None
+    """If it stops where it did last time, or else as early as it can. Starts come on top."""
+    most_minutes: float | None = None
+    minutes_from: str | None = None
     error: str | None = None
 
 
@@ -43,9 +49,14 @@ class Forecast:
     items: int
     prompt_tokens: int
     server_starts: dict[str, int]
+    start_minutes: float | None = None
+    """For all of those starts."""
 
 
 def forecast(measurements: Sequence[Measurement]) -> Forecast:
+    selection = measurements[0].device.selection
+    subject = selection.profile.name, selection.engine, selection.model.label
+    timings = read_timings(timings_path(selection.root, *subject))
     cells = []
     starts = defaultdict[str, set[int]](set)
     # Each arm answers an item once, however many cells need the answer.
@@ -59,6 +70,7 @@ def forecast(measurements: Sequence[Measurement]) -> Forecast:
             plan = measurement.device.plan(spec)
             tokens = workload.prompt_tokens()
             _describe(cell, plan)
+            _add_minutes(cell, plan, timings.cells.get(cell.arm, {}).get(cell.cell))
         except KvgateError as error:
             cell.error = str(error)
             continue
@@ -68,15 +80,15 @@ def forecast(measurements: Sequence[Measurement]) -> Forecast:
             work[key] = max(work.get(key, (0, 0)), (workload.budget, tokens))
             if arm.url is None:
                 starts[arm.key].add(plan.terms.starts)
-    selection = measurements[0].device.selection
+    count = sum(map(sum, starts.values()))
+    is_known = timings.start_seconds is not None or not count
     return Forecast(
-        selection.profile.name,
-        selection.engine,
-        selection.model.label,
+        *subject,
         cells,
         items=sum(items for items, _ in work.values()),
         prompt_tokens=sum(tokens for _, tokens in work.values()),
         server_starts={arm: sum(counts) for arm, counts in starts.items()},
+        start_minutes=count * (timings.start_seconds or 0) / 60 if is_known else None,
     )
 
 
@@ -91,6 +103,21 @@ def _describe(cell: CellForecast, plan: CellPlan) -> None:
         cell.margin = workload.settings.margin
         cell.swing = sum(map(bool, gaps)) / len(gaps) if gaps else None
         cell.tightest_margin = tightest_margin(gaps or [0.0], workload.budget, plan.terms.alpha)
+
+
+def _add_minutes(cell: CellForecast, plan: CellPlan, last: CellTiming | None) -> None:
+    stored = plan.own_baseline.items if plan.own_baseline else []
+    durations = [seconds for seen in stored if (seconds := plan.workload.duration(seen))]
+    if last:
+        each, usual = last.seconds / last.items, last.items
+        cell.minutes_from = "the last run"
+    elif durations:
+        each, usual = len(plan.sides) * fmean(durations), cell.fewest_items or cell.items
+        cell.minutes_from = "the baselines"
+    else:
+        return
+    cell.most_minutes = each * cell.items / 60
+    cell.minutes = each * (min(usual, cell.items) if plan.terms.sequential else cell.items) / 60
 
 
 def _differences(plan: CellPlan) -> list[float]:

@@ -54,6 +54,8 @@ class Measurement:
             return self.result  # an error from before, or from an earlier try of the test, stands
         started = time.perf_counter()
         engine_before = device.clock.seconds
+        starts_before = device.pool.starts
+        starting_before = device.starting_s
         try:
             self._run(device.plan(self.spec))
         except KvgateError as error:
@@ -61,6 +63,11 @@ class Measurement:
         finally:
             self._add_evidence()
             self.result.seconds = time.perf_counter() - started
+            self.result.asking_seconds = device.asking_s[
+                self.spec.arm.name, self.spec.workload.name
+            ]
+            self.result.server_starts = device.pool.starts - starts_before
+            self.result.starting_seconds = device.starting_s - starting_before
             self.result.engine_seconds = device.clock.seconds - engine_before
         return self.result
 
@@ -82,6 +89,8 @@ class Measurement:
         result.error = None
         result.checks += undiluted(plan, self._rows, result.checks)
         plan.workload.describe(result, self._rows)
+        by_uptime = self.device.uptime[plan].values()
+        result.checks += sorted(by_uptime, key=lambda check: (check.is_red, check.difference))[-1:]
         deciding = [check.verdict for check in result.checks if check.is_red or not check.slice]
         # Recording a reference has nothing to be held against but its floor.
         only_recorded = plan.updates and not plan.has_reference
@@ -96,6 +105,7 @@ class Measurement:
         if plan.request.baselines and not plan.updates:
             was_checked = any(check.against == BASELINE for check in result.checks)
             result.regression_checked = was_checked and not plan.is_blind
+        result.notes += notes.on_turns(plan, self.device)
         result.notes += notes.on_cell(plan, self._rows, *self.device.attested(plan))
         if plan.updates and result.verdict is not Verdict.PASS:
             result.notes.append(

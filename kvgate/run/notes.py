@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from kvgate.core import Attestation, Row
+from kvgate.run.device import Device
 from kvgate.run.planning import CellPlan
 from kvgate.servers.endpoint import is_one_server
 
@@ -21,17 +22,24 @@ def on_cell(
     yield from _on_cut_replies(plan, rows)
     if theirs:
         yield from _on_sides(plan, ours, theirs)
-    if plan.terms.starts > 1:
-        yield (
-            f"each arm was started {plan.terms.starts} times in turn; bounds are on the per-start "
-            "medians"
-        )
-    elif theirs and plan.request.timed and not plan.fits_together and plan.workload.budget > 1:
-        yield (
-            "each arm was started once and timed in turn, so the verdict holds for those two "
-            "starts; set timing_starts = 4 to cover the luck of a start"
-        )
     yield from _on_baselines(plan, rows, ours)
+
+
+def on_turns(plan: CellPlan, device: Device) -> Iterator[str]:
+    is_sampled = plan.request.timed and plan.has_reference and plan.workload.budget > 1
+    is_swapped = plan.schedule == "swapped"
+    if is_swapped and device.pool.sleep_refusal:
+        yield f"the servers took turns by restarting, since {device.pool.sleep_refusal}"
+    elif is_swapped:
+        yield "the servers do not fit together, so one slept while the other was timed"
+    elif plan.terms.starts > 1:
+        starts = device.more_starts.get(plan, plan.terms.starts)
+        yield f"each arm was started {starts} times in turn; bounds are on the per-start medians"
+    elif plan.schedule == "reference first" and is_sampled:
+        yield (
+            "each arm was timed in turn, so the verdict holds for those starts; set "
+            "timing_starts = 4 to cover the luck of a start"
+        )
 
 
 def _on_cut_replies(plan: CellPlan, rows: Sequence[Row]) -> Iterator[str]:

@@ -13,6 +13,7 @@ from kvgate.run.cell_baselines import CellBaselines
 from kvgate.run.selection import CellSpec, Selection
 from kvgate.run.sides import can_stand_in, check_against_itself, is_against_itself
 from kvgate.servers.attestation import storage
+from kvgate.servers.room import can_swap, fit_together
 from kvgate.stats.paired import minimum_items
 from kvgate.workloads.assertions import PlainTest
 from kvgate.workloads.judges.base import Terms
@@ -193,19 +194,31 @@ def _schedule(selection: Selection, spec: CellSpec) -> str:
         return spec.request.name
     if _starts(selection, spec) > 1:
         return "alternating starts"
-    if spec.request.timed and _fits_together(selection, spec):
-        return "paired"
-    return "paired" if spec.arm.url and spec.reference.url else "reference first"
+    if swaps(selection, spec):
+        return "swapped"
+    has_one_url = bool(spec.arm.url) != bool(spec.reference.url)
+    if has_one_url and not spec.request.timed:
+        return "reference first"
+    return "paired" if _fits_together(selection, spec) else "reference first"
+
+
+def swaps(selection: Selection, spec: CellSpec) -> bool:
+    """Say whether its servers will take turns by sleeping."""
+    if spec.request.name != "paired" or not spec.request.timed or _fits_together(selection, spec):
+        return False
+    arms = spec.reference, spec.arm
+    return selection.profile.timing_starts == 1 and can_swap(arms, selection.profile.together)
 
 
 def _fits_together(selection: Selection, spec: CellSpec) -> bool:
-    return bool(selection.profile.together or spec.arm.url or spec.reference.url)
+    return fit_together([spec.reference, spec.arm], selection.model, selection.profile.together)
 
 
 def _starts(selection: Selection, spec: CellSpec) -> int:
     """Return over how many starts of each arm the samples are spread."""
     request = spec.request
-    if request.name != "paired" or not request.timed or _fits_together(selection, spec):
+    shares = selection.profile.together or spec.arm.url or spec.reference.url
+    if request.name != "paired" or not request.timed or shares:
         return 1
     is_sampled = spec.workload.minimum_items(selection.profile.alpha) != 1
     return selection.profile.timing_starts if is_sampled else 1

@@ -3,7 +3,7 @@
 import asyncio
 import json
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any, TypeVar
 
 import httpx2
@@ -13,6 +13,7 @@ from kvgate.core import MeasurementError, one_line, redact
 from kvgate.servers import bounded, busy, wire_clock
 from kvgate.servers.dialect import Body
 from kvgate.servers.endpoint import json_object
+from kvgate.servers.gauges import Gauges, read_gauges
 from kvgate.servers.replies import ErrorFrame, Reply, error_message, final_answer
 from kvgate.servers.server import Server
 
@@ -24,6 +25,7 @@ GREEDY = {
     "presence_penalty": 0,
     "repetition_penalty": 1,
 }
+COMPLETIONS = "/v1/completions"
 _FRAMES_A_TOKEN = 4
 _SPARE_FRAMES = 1000
 T = TypeVar("T")
@@ -52,20 +54,21 @@ class Client:
         self.known = server.known
         self.arm = arm
         self.chunk_records = server.chunk_records
+        self.endpoint = endpoint
         self._model = endpoint.model
         self._timeout = arm.request_timeout
         self._extra_body = arm.extra_body
         self._dialect = server.dialect
         self._patience = endpoint.patience if may_retry else 0
         self.retries = 0
+        self._headers = {
+            "Authorization": f"Bearer {endpoint.key or 'none'}",
+            "Content-Type": "application/json",
+            **bounded.UNCOMPRESSED,
+        }
         # Not the openai package: engines pin releases of it that share no way to send raw bytes.
         self._http = httpx2.AsyncClient(
             base_url=endpoint.url,
-            headers={
-                "Authorization": f"Bearer {endpoint.key or 'none'}",
-                "Content-Type": "application/json",
-                **bounded.UNCOMPRESSED,
-            },
             timeout=None,
             # No cap: waiting for a connection would read as server latency. Idle ones expire
             # before uvicorn's 5 s, since reusing one as it closes would fail a request.
@@ -79,13 +82,25 @@ class Client:
     async def complete(self, prompt: Sequence[int], max_tokens: int, **body: Any) -> Reply:
         """Continue token ids greedily, and check that the server read exactly those."""
         fields = {"prompt": prompt, "max_tokens": max_tokens} | body
-        reply = await self._send("/v1/completions", fields, self._timeout)
-        if reply.prompt_tokens != len(prompt):
-            raise self.invalid(
-                f"was sent {len(prompt)} prompt tokens, but usage.prompt_tokens is "
-                f"{'missing' if reply.prompt_tokens is None else reply.prompt_tokens}"
-            )
-        return reply
+        return await self._send(COMPLETIONS, fields, self._timeout)
+
+    @asynccontextmanager
+    async def holding(self, prompt: Sequence[int], max_tokens: int) -> AsyncIterator[None]:
+        """Keep a request decoding from its first token on. Leaving cancels it."""
+        fields = {"prompt": prompt, "max_tokens": max_tokens, "stream": True, "ignore_eos": True}
+        async with AsyncExitStack() as connection:
+            async with self.checking(self._timeout):
+                request = self._response(COMPLETIONS, self.body(fields))
+                events = aiter(httpx2.EventSource(await connection.enter_async_context(request)))
+                reply = Reply()
+                while not reply.frame_times and (event := await anext(events, None)):
+                    self.read_event(reply, event.data, 0)
+            yield
+
+    async def gauges(self) -> Gauges | None:
+        """Return what its metrics show of its pool now, if they do."""
+        status, text = await asyncio.to_thread(self.endpoint.get, "/metrics", self._timeout)
+        return read_gauges(text) if status == 200 else None
 
     async def chat(
         self, messages: Sequence[Any], max_tokens: int, *, timeout: float = 0, **body: Any
@@ -103,19 +118,45 @@ class Client:
         message = f"the server for {self.name} {problem}"
         return RequestError(message, self.name, hung=hung, refused=refused)
 
+    def lost(self, error: Exception) -> RequestError:
+        cause = one_line(str(error) or type(error).__name__, 300)
+        return self.invalid(f"lost the connection ({cause})", hung=True)
+
+    def turned_down(self, status: int, text: str) -> RequestError:
+        hint = ". Set KVGATE_API_KEY to its key" if status in (401, 403) else ""
+        return self.invalid(f"answered HTTP {status}: {_cause(text)}{hint}", refused=status < 500)
+
     async def post(self, route: str, body: dict[str, Any]) -> Any:
         """Return the JSON from one of an engine's own routes, given from the server's root."""
         return await self._try(self._json, route, {"model": self._model} | body, self._timeout)
 
     async def _send(self, route: str, fields: dict[str, Any], timeout: float) -> Reply:
-        body = {"model": self._model, **GREEDY, **self._extra_body, **fields}
+        body = self.body(fields)
         send = self._stream if body.get("stream") else self._whole
-        reply = await self._try(send, route, body, timeout)
+        return self.checked(body, await self._try(send, route, body, timeout))
+
+    def body(self, fields: Body) -> Body:
+        body = {"model": self._model, **GREEDY, **self._extra_body, **fields}
+        if body.get("stream"):
+            body["stream_options"] = {"include_usage": True} | body.get("stream_options", {})
+        return body
+
+    def on_the_wire(self, body: Body) -> tuple[bytes, dict[str, str]]:
+        """Return the content and headers ahead, since the clock starts at their first byte."""
+        content = json.dumps(self._dialect.body(body), separators=(",", ":"), default=str)
+        return content.encode(), self._headers | self._dialect.headers(body)
+
+    def checked(self, body: Body, reply: Reply) -> Reply:
         endings = ["stop", "length", *["tool_calls"] * ("tools" in body)]
         if reply.finish not in endings:
             raise self.invalid(f"did not finish its reply (finish_reason is {reply.finish!r})")
         if reply.completion_tokens == 0 and not reply.text and body["max_tokens"]:
             raise self.invalid("sent not even an end token: usage.completion_tokens is 0")
+        if "prompt" in body and reply.prompt_tokens != len(body["prompt"]):
+            raise self.invalid(
+                f"was sent {len(body['prompt'])} prompt tokens, but usage.prompt_tokens is "
+                f"{'missing' if reply.prompt_tokens is None else reply.prompt_tokens}"
+            )
         reply.cached_tokens = self._dialect.cached_tokens(body, reply.cached_tokens)
         reply.text = redact(reply.text.encode(errors="replace").decode())
         return reply
@@ -124,22 +165,25 @@ class Client:
         self, send: Callable[[str, Body], Awaitable[T]], route: str, body: Body, timeout: float
     ) -> T:
         async def once() -> T:
-            async with self._checking(timeout):
+            async with self.checking(timeout, may_retry=True):
                 return await send(route, body)
 
+        if not self._patience:
+            return await once()
         try:
-            if not self._patience:
-                return await once()
             return await tenacity.AsyncRetrying(**busy.policy(self._patience, self._count))(once)
         except busy.Busy as error:
-            fix = ". It stays busy: lower server.concurrency, or try later" * bool(self._patience)
-            raise self.invalid(f"answered HTTP {error.status}: {error}{fix}") from None
+            raise self.invalid(
+                f"answered HTTP {error.status}: {error}. It stays busy: lower server.concurrency, "
+                "or try later"
+            ) from None
 
     def _count(self) -> None:
         self.retries += 1
 
     @asynccontextmanager
-    async def _checking(self, timeout: float) -> AsyncIterator[None]:
+    async def checking(self, timeout: float, *, may_retry: bool = False) -> AsyncIterator[None]:
+        """Turn each way in which a request can fail into a RequestError."""
         try:
             async with asyncio.timeout(timeout):
                 yield
@@ -148,13 +192,16 @@ class Client:
                 f"timed out after {timeout:g} s. If it is only slow, raise server.request_timeout",
                 hung=True,
             ) from None
+        except busy.Busy as error:
+            if may_retry and self._patience:
+                raise
+            raise self.invalid(f"answered HTTP {error.status}: {error}") from None
         except bounded.TooLong as error:
             raise self.invalid(f"sent {error}. It must honour max_tokens", hung=True) from None
         except httpx2.SSEError as error:
             raise self._malformed(str(error)) from None
         except httpx2.HTTPError as error:
-            cause = one_line(str(error) or type(error).__name__, 300)
-            raise self.invalid(f"lost the connection ({cause})", hung=True) from None
+            raise self.lost(error) from None
         except ErrorFrame as error:
             raise self.invalid(
                 f"sent an error after HTTP 200: {one_line(str(error), 500)}"
@@ -164,21 +211,16 @@ class Client:
 
     @asynccontextmanager
     async def _response(self, route: str, body: dict[str, Any]) -> AsyncIterator[httpx2.Response]:
-        # Serialized here, since the clock starts when the first byte is written.
-        content = json.dumps(self._dialect.body(body), separators=(",", ":"), default=str)
-        headers = self._dialect.headers(body)
+        content, headers = self.on_the_wire(body)
         async with self._http.stream("POST", route, content=content, headers=headers) as response:
             bounded.bound(response)
             if response.is_success:
                 yield response
                 return
             await response.aread()
-        status = response.status_code
-        cause = error_message(json_object(response.text) or response.text)
-        if status in busy.BUSY:
-            raise busy.Busy(response, cause)
-        hint = ". Set KVGATE_API_KEY to its key" if status in (401, 403) else ""
-        raise self.invalid(f"answered HTTP {status}: {cause}{hint}", refused=status < 500)
+        if response.status_code in busy.BUSY:
+            raise busy.Busy(response, _cause(response.text))
+        raise self.turned_down(response.status_code, response.text)
 
     async def _json(self, route: str, body: dict[str, Any]) -> Any:
         async with self._response(route, body) as response:
@@ -192,11 +234,9 @@ class Client:
 
     async def _stream(self, route: str, body: dict[str, Any]) -> Reply:
         reply = Reply()
-        counted = body | {"stream_options": {"include_usage": True}}
-        async with self._response(route, counted) as response:
+        async with self._response(route, body) as response:
             async for event in httpx2.EventSource(response):
-                if event.data not in ("", "[DONE]"):
-                    self._read(reply, json.loads(event.data), wire_clock.seconds())
+                self.read_event(reply, event.data, wire_clock.seconds())
                 # A token can come as several frames, with a role, its reasoning or its finish.
                 if len(reply.frame_times) > _FRAMES_A_TOKEN * body["max_tokens"] + _SPARE_FRAMES:
                     raise self.invalid(
@@ -205,6 +245,10 @@ class Client:
                         hung=True,
                     )
         return reply
+
+    def read_event(self, reply: Reply, data: str, seconds: float) -> None:
+        if data not in ("", "[DONE]"):
+            self._read(reply, json.loads(data), seconds)
 
     def _read(self, reply: Reply, data: object, seconds: float | None = None) -> Reply:
         try:
@@ -215,6 +259,10 @@ class Client:
 
     def _malformed(self, text: str) -> RequestError:
         return self.invalid(f"sent a malformed reply: {one_line(text, 300)!r}")
+
+
+def _cause(text: str) -> str:
+    return error_message(json_object(text) or text)
 
 
 async def together(requests: Iterable[Awaitable[T]]) -> list[T]:

@@ -16,7 +16,7 @@ from kvgate.servers import bounded, busy
 
 @dataclass(frozen=True)
 class Endpoint:
-    """Where a server listens, and the plain GET requests that ask it about itself."""
+    """Where a server listens, and the plain requests that ask it about itself."""
 
     url: str
     model: str
@@ -31,8 +31,15 @@ class Endpoint:
 
     def get(self, route: str, timeout: float = 10) -> tuple[int, str]:
         """Return the status and the body, or 0 and the cause if no reply came."""
+        return self._ask("GET", route, timeout)
+
+    def post(self, route: str, timeout: float) -> tuple[int, str]:
+        return self._ask("POST", route, timeout)
+
+    def _ask(self, method: str, route: str, timeout: float) -> tuple[int, str]:
         try:
-            return tenacity.Retrying(**busy.policy(self.patience))(self._get, route, timeout)
+            retrying = tenacity.Retrying(**busy.policy(self.patience))
+            return retrying(self._once, method, route, timeout)
         except busy.Busy as error:
             if self.patience:  # taking this for a route that it lacks would leave it unverified
                 raise MeasurementError(
@@ -42,10 +49,10 @@ class Endpoint:
         except (httpx2.HTTPError, httpx2.InvalidURL) as error:
             return 0, str(error) or type(error).__name__
 
-    def _get(self, route: str, timeout: float) -> tuple[int, str]:
+    def _once(self, method: str, route: str, timeout: float) -> tuple[int, str]:
         key = {"Authorization": f"Bearer {self.key}"} if self.key else {}
         with httpx2.stream(
-            "GET",
+            method,
             self.url + route,
             headers=key | bounded.UNCOMPRESSED,
             timeout=timeout,

@@ -27,7 +27,9 @@ from kvgate.servers.needs import NO_NEEDS, Needs
 from kvgate.servers.process import ServerProcess, free_port
 from kvgate.servers.server import Server, card_facts
 from kvgate.servers.source import SourceWitness
+from kvgate.servers.start import ALONE, Start
 
+_TURN = "turn"
 _ENGINE_VARIABLE = re.compile(
     r"VLLM_|SGLANG_|LLAMA_|GGML_|CUDA_|CUBLAS|NCCL_|ROCM_|HIP_|(PY)?TORCH|FLASH|TRITON|OMP_|LD_|PYTHONPATH$"
 )
@@ -71,8 +73,13 @@ class LaunchedServer(Server):
         tick: Callable[[], None],
         device: str | None = None,
         needs: Needs = NO_NEEDS,
+        start: Start = ALONE,
     ) -> None:
+        """A start that overlaps another's only begins here, and ends in `finish_start`."""
         super().__init__(arm)
+        self.start = start
+        self._model = model
+        self._tick = tick
         self.amendments: list[str] = []
         self._engine = ENGINES[arm.engine]
         self._source = _declared_source(arm)
@@ -81,7 +88,7 @@ class LaunchedServer(Server):
         served_name = f"kvgate-{arm.name}-{secrets.token_hex(4)}"
         self.endpoint = Endpoint(f"http://127.0.0.1:{port}", served_name)
         command = command_line(arm, model, port, served_name)
-        env = _environment(arm, needs)
+        self._env = env = _environment(arm, needs)
         if device is not None and "CUDA_VISIBLE_DEVICES" not in arm.env:
             env["CUDA_VISIBLE_DEVICES"] = device
         command[0] = _program(arm, command[0], env)
@@ -90,18 +97,28 @@ class LaunchedServer(Server):
         self._closing = contextlib.ExitStack()
         self._closing.callback(shutil.rmtree, self._folder, ignore_errors=True)
         self._witness = SourceWitness(self._engine.package or "", self._folder)
+        flags, variables = self._engine.start_settings(arm, start, self._folder / _TURN)
         try:
             self.log = logs.ServerLog(log)
             self._closing.callback(self.log.close)
-            hooked = self._witness.environment(env)
-            self._process = ServerProcess(command, hooked, self._folder, self.log.raw)
+            hooked = self._witness.environment(env | variables)
+            self._process = ServerProcess(command + flags, hooked, self._folder, self.log.raw)
             self._closing.callback(self._process.stop)
         except OSError as error:
             self.stop()
             raise MeasurementError(f"the server for {arm.key} cannot be started: {error}") from None
+        if not start.overlaps:
+            self.finish_start()
+
+    def finish_start(self) -> None:
         try:
-            card = self._wait_until_ready(tick)
-            self.attestation = self.attest(card, model, env)
+            (self._folder / _TURN).touch()
+            card = self._wait_until_ready(self._tick)
+            if not self._engine.kept_to(self.arm, self.start, self.log.read()):
+                raise MeasurementError(
+                    f"the server for {self.arm.key} cannot start beside another."
+                )
+            self.attestation = self.attest(card, self._model, self._env)
             self.dialect = self._engine.dialect(self.endpoint)
         except BaseException:
             self.stop()
@@ -110,6 +127,16 @@ class LaunchedServer(Server):
     def post_mortem(self, patience: float = 0) -> str | None:
         ending = self._process.ending(patience)
         return ending and self._with_log(f"the server for {self.arm.key} {ending}")
+
+    def sleep(self) -> str | None:
+        refusal = self._engine.sleep(self.arm, self.endpoint, self.log.read())
+        self.is_asleep = self.has_slept = refusal is None
+        return refusal
+
+    def wake(self) -> str | None:
+        refusal = self._engine.wake(self.arm, self.endpoint) if self.is_asleep else None
+        self.is_asleep = refusal is not None
+        return refusal
 
     def chunk_records(self) -> ChunkRecords:
         return self._engine.chunk_records(self.arm, self.log)

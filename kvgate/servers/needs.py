@@ -9,12 +9,15 @@ class Needs:
     forced_decoding: bool = False
     chunk_times: bool = False
     top_logprobs: int = 0
+    exact_capacity: bool = False
+    """Its KV pool must be of the size that it has when it starts alone."""
 
     def __or__(self, other: Self) -> Self:
         return type(self)(
             forced_decoding=self.forced_decoding or other.forced_decoding,
             chunk_times=self.chunk_times or other.chunk_times,
             top_logprobs=max(self.top_logprobs, other.top_logprobs),
+            exact_capacity=self.exact_capacity or other.exact_capacity,
         )
 
 

@@ -3,6 +3,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 from kvgate.core import MeasurementError, Model
@@ -13,7 +14,9 @@ from kvgate.servers.engines.base import Amendment
 from kvgate.servers.installation import Installation
 from kvgate.servers.launched import LaunchedServer, Refused, survey
 from kvgate.servers.needs import Needs
+from kvgate.servers.room import fit_together
 from kvgate.servers.server import Server
+from kvgate.servers.start import Start
 from kvgate.servers.url import UrlServer
 
 
@@ -26,7 +29,7 @@ class Pool:
         logs: Path,
         progress: Callable[[str], None],
         *,
-        together: bool,
+        together: bool | None,
         device: str | None,
     ) -> None:
         self._model = model
@@ -40,14 +43,28 @@ class Pool:
         self._installed: dict[str, Installation] = {}
         self.needs = Needs()
         """Of every selected cell, since they share the servers."""
+        self.may_sleep: set[str] = set()
+        """The arms that a timing cell will swap."""
+        self.sleep_refusal: str | None = None
+        """Why they take turns after all."""
+        self.starts = 0
+        self._overlaps_starts = True
 
-    def lease(self, arms: Sequence[Arm]) -> list[Server]:
+    def lease(self, arms: Sequence[Arm], *, timed: bool = False) -> list[Server]:
         """Return a live server for each of `arms`, which must fit together."""
+        self.start_ahead(arms, timed=timed)
+        return [self._server(arm, arms, timed=timed) for arm in arms]
+
+    def start_ahead(self, arms: Sequence[Arm], *, timed: bool) -> None:
+        """Start those that can start at once. Unless they fit together, the last is left awake."""
         for arm in arms:
             self.check_not_refused(arm)
-        if not self._together and any(arm.url is None for arm in arms):
-            self.keep_only({arm.key for arm in arms})
-        return [self._server(arm) for arm in arms]
+            server = self.running.get(arm.key)
+            # Waking resets a quantized cache's scales, so one that has slept is only ever timed.
+            if server and (server.post_mortem() or (server.has_slept and not timed)):
+                self.running.pop(arm.key).stop()
+        while self._can_overlap(new := [a for a in arms if not (a.url or a.key in self.running)]):
+            self._start_at_once(new, arms, timed=timed)
 
     def check_not_refused(self, arm: Arm) -> None:
         """A server that could not start is not tried again: that would only cost time."""
@@ -77,32 +94,100 @@ class Pool:
             for key in self.running.keys() - keys:
                 stopping.callback(self.running.pop(key).stop)
 
-    def _server(self, arm: Arm) -> Server:
-        if arm.key in self.running and self.running[arm.key].post_mortem():
-            self.running.pop(arm.key).stop()
+    def _server(self, arm: Arm, leased: Sequence[Arm], *, timed: bool) -> Server:
+        self._make_room(arm, leased, timed=timed)
+        if arm.key in self.running and (refusal := self.running[arm.key].wake()):
+            self._give_up_sleep(f"{arm.key} did not wake: {refusal}")
         if arm.key not in self.running:
             self.running[arm.key] = self._start(arm)
         return self.running[arm.key]
 
+    def _fit(self, arms: Sequence[Arm]) -> bool:
+        return fit_together(arms, self._model, self._together)
+
+    def _make_room(self, arm: Arm, leased: Sequence[Arm], *, timed: bool) -> None:
+        needed = {each.key: each for each in (leased if self._fit(leased) else [arm])}
+        others = [s for key, s in self.running.items() if key not in needed and not s.arm.url]
+        if arm.url or self._fit([*needed.values(), *(server.arm for server in others)]):
+            return
+        # Even asleep a server holds some of the device, so only one may.
+        keys = [server.arm.key for server in others]
+        sleeper = next((key for key in keys if timed and self._sleeps(key)), None)
+        self.keep_only({sleeper or "", *self.running.keys() - keys})
+        if sleeper and not self.running[sleeper].is_asleep:
+            self._progress(f"putting {sleeper} to sleep")
+            if refusal := self.running[sleeper].sleep():
+                self.running.pop(sleeper).stop()
+                self._give_up_sleep(f"{sleeper} did not sleep: {refusal}")
+
+    def _sleeps(self, key: str) -> bool:
+        return key in self.may_sleep and self.sleep_refusal is None
+
+    def _give_up_sleep(self, why: str) -> None:
+        self.sleep_refusal = why
+        self.keep_only({key for key, server in self.running.items() if not server.is_asleep})
+
+    def _can_overlap(self, arms: Sequence[Arm]) -> bool:
+        is_wanted = self._fit(arms) or all(self._sleeps(arm.key) for arm in arms)
+        is_possible = all(ENGINES[arm.engine].starts_at_once(arm) for arm in arms)
+        return len(arms) > 1 and self._overlaps_starts and is_wanted and is_possible
+
+    def _start_at_once(self, arms: Sequence[Arm], leased: Sequence[Arm], *, timed: bool) -> None:
+        """After a failure they start one by one, which shows whether it was the arm's own."""
+        in_turn = self.needs.exact_capacity or not self._fit(arms)
+        self._make_room(arms[0], leased, timed=timed)
+        with ExitStack() as stopping:
+            try:
+                servers = []
+                for arm in arms:
+                    waits = in_turn and arm is not arms[0]
+                    start = Start(self._sleeps(arm.key), True, waits, beside=not in_turn)
+                    servers.append(self._launch(arm, start))
+                    stopping.callback(self._stop_unless_running, servers[-1])
+                for arm, server in zip(arms, servers, strict=True):
+                    self._make_room(arm, leased, timed=timed)
+                    server.finish_start()
+                    self.running[arm.key] = server
+            except Refused as refusal:
+                self._amendments[arm.key].append(refusal.amendment)
+            except MeasurementError:
+                self._overlaps_starts = False
+                # One that did not wait its turn has changed the size of the other's pool.
+                self.keep_only(self.running.keys() - {arm.key for arm in arms})
+
+    def _stop_unless_running(self, server: Server) -> None:
+        if self.running.get(server.arm.key) is not server:
+            server.stop()
+
     def _start(self, arm: Arm) -> Server:
         if arm.url is not None:
             return UrlServer(arm, arm.url, self._model)
+        start = Start(sleeps=self._sleeps(arm.key))
+        try:
+            return self._launch(arm, start)
+        except Refused as refusal:
+            self._amendments[arm.key].append(refusal.amendment)
+        except MeasurementError as error:
+            if not start.sleeps:
+                self._refusals[arm.key] = str(error) + self._crowding()
+                raise MeasurementError(self._refusals[arm.key]) from None
+            self._give_up_sleep(f"{arm.key} did not start in sleep mode")
+        return self._start(arm)
+
+    def _crowding(self) -> str:
+        beside = [key for key, server in self.running.items() if not server.arm.url]
+        hint = f"\nIf it lacks memory beside {', '.join(beside)}, set together = false."
+        return hint if beside else ""
+
+    def _launch(self, arm: Arm, start: Start) -> LaunchedServer:
         # Attestation reads the log, so it must hold this launch and no other.
         stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
         log = self._logs / f"{slug(arm.key)}-{stamp}.log"
-        status = f"starting {arm.engine} for {arm.key}"
-        self._progress(status)
+        tick = partial(self._progress, f"starting {arm.engine} for {arm.key}")
+        tick()
+        self.starts += 1
         amendments = self._amendments[arm.key]
         launch = amendments[-1].arm if amendments else ENGINES[arm.engine].equip(arm, self.needs)
-        try:
-            server = LaunchedServer(
-                launch, self._model, log, lambda: self._progress(status), self._device, self.needs
-            )
-        except Refused as refusal:
-            amendments.append(refusal.amendment)
-            return self._start(arm)
-        except MeasurementError as error:
-            self._refusals[arm.key] = str(error)
-            raise
+        server = LaunchedServer(launch, self._model, log, tick, self._device, self.needs, start)
         server.amendments = [amendment.note for amendment in amendments]
         return server

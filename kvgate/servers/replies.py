@@ -1,4 +1,5 @@
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 from kvgate.core import one_line
@@ -25,6 +26,8 @@ class Reply:
     """If streamed, the seconds from sending the request to each frame with a token."""
     frame_times: list[float] = field(default_factory=list)
     """The same for every frame with a choice, since a token can have no text."""
+    frame_tokens: list[int] = field(default_factory=list)
+    """The tokens so far at each of those, from a server that counts them in every frame."""
     choice: dict[str, Any] = field(default_factory=dict)
     body: dict[str, Any] = field(default_factory=dict)
 
@@ -32,6 +35,27 @@ class Reply:
     def token_counts(self) -> dict[str, float]:
         counts = {"prompt_tokens": self.prompt_tokens, "completion_tokens": self.completion_tokens}
         return {name: count for name, count in counts.items() if count is not None}
+
+    def token_gaps(self) -> list[float]:
+        """Return the wait for each token after the first frame's. A frame's tokens share its wait.
+
+        Frames with no count are taken to hold equally many.
+        """
+        count = self.completion_tokens or 0
+        if len(self.frame_tokens) == len(self.frame_times):
+            so_far = dict(zip(self.frame_tokens[::-1], self.frame_times[::-1], strict=True))
+            marks = sorted((tokens, at) for tokens, at in so_far.items() if tokens)
+        else:
+            # An empty frame may come before the first token.
+            times = self.frame_times[-count:]
+            if len(times) < count:
+                times = [at for at in times if at >= self.token_times[0]]
+            marks = [(round(count * n / len(times)), at) for n, at in enumerate(times, 1)]
+        return [
+            (end - start) / (after - before)
+            for (before, start), (after, end) in pairwise(marks)
+            for _ in range(min(after, count) - before)
+        ]
 
     def read(self, data: Any, seconds: float | None = None) -> None:
         """Add a body, or a frame that came after `seconds`. A malformed one raises TypeError."""
@@ -47,6 +71,8 @@ class Reply:
                 self.prompt_tokens = _count(usage, "prompt_tokens")
                 self.completion_tokens = _count(usage, "completion_tokens")
                 self.cached_tokens = _count(usage.get("prompt_tokens_details"), "cached_tokens")
+                if data["choices"] and seconds is not None:
+                    self.frame_tokens.append(self.completion_tokens or 0)
         except (LookupError, AttributeError) as error:
             raise TypeError(error) from None
 

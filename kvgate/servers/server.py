@@ -18,6 +18,8 @@ class Server:
         self.dialect = Dialect()
         self.known: set[str] = set()
         """What workloads have found out about this start, so as not to probe it again."""
+        self.is_asleep = False
+        self.has_slept = False
 
     def chunk_records(self) -> ChunkRecords:
         return ChunkRecords()
@@ -37,6 +39,14 @@ class Server:
 
     def notes(self) -> list[str]:
         return []
+
+    def sleep(self) -> str | None:
+        """Free its device and stay up, or say why not."""
+        return "it is not kvgate's own"
+
+    def wake(self) -> str | None:
+        """Take its device back, or say why not."""
+        return None
 
     def stop(self) -> None:
         """Release whatever kvgate started for it."""

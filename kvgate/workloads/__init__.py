@@ -9,6 +9,7 @@ from kvgate.workloads.generation.workload import Generation
 from kvgate.workloads.identities import Identities
 from kvgate.workloads.integrity import Integrity
 from kvgate.workloads.lmeval.workload import Lmeval
+from kvgate.workloads.load.workload import Load
 from kvgate.workloads.mrcr import Mrcr
 from kvgate.workloads.needle import Needle
 from kvgate.workloads.retrieval import Retrieval
@@ -20,6 +21,6 @@ WORKLOADS: dict[str, type[Workload[Any]]] = {
     workload.gate: workload
     for workload in (
         *(Needle, Retrieval, Mrcr, Dataset, Lmeval, Generation, Drift, Identities, Integrity),
-        *(Ttft, Chunk, Decode),
+        *(Ttft, Chunk, Decode, Load),
     )
 }

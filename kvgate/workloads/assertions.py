@@ -15,8 +15,9 @@ from kvgate.workloads.scheduling import ScheduleRequest
 class AssertionJudge(Judge):
     """Reads one observation, whose value is the number of broken assertions."""
 
-    def __init__(self, check: str) -> None:
+    def __init__(self, check: str, what: str = "broken assertions") -> None:
         self._check = check
+        self._what = what
         self._broken: list[int] = []
 
     def add(self, row: Row) -> None:
@@ -27,7 +28,7 @@ class AssertionJudge(Judge):
         return bool(self._broken)
 
     def conclude(self) -> list[CheckResult]:
-        return [counted(self._check, "broken assertions", self._broken[0], 0, 1)]
+        return [counted(self._check, self._what, self._broken[0], 0, 1)]
 
     def examples(self, rows: list[Row]) -> list[Row]:
         return [row for row in rows if row.arm.value]

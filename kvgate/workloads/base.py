@@ -29,6 +29,8 @@ class Workload(Scheduled, ABC, Generic[S]):
     Settings: ClassVar[type[GateSettings]]
     least_profile_version = 1
     """A profile keeps exactly the cells that its version had."""
+    wants_first_contact = False
+    wants_reference_contact = False
 
     def __init__(self, settings: S, model: Model, label: str | int | None = None) -> None:
         self.settings = settings
@@ -80,6 +82,12 @@ class Workload(Scheduled, ABC, Generic[S]):
     @abstractmethod
     async def ask(self, client: Client, item: Item, reference: Observation | None) -> Observation:
         """Measure one item. A candidate also gets the reference's observation of it."""
+
+    async def first_contact(self, client: Client) -> None:
+        """With `wants_first_contact`, this sends the first requests that the arm's server gets."""
+
+    async def reference_contact(self, client: Client) -> None:
+        """With `wants_reference_contact`, this runs on the reference before any item does."""
 
     async def warm_up(self, client: Client) -> None:
         """Runs on each server before it is asked any item."""
@@ -156,6 +164,10 @@ class Workload(Scheduled, ABC, Generic[S]):
     def _prompt_size(self, prompt: list[Any]) -> int:
         is_chat = any(isinstance(part, dict) for part in prompt[:1])
         return len(self.model.encode(str(prompt)) if is_chat else prompt)
+
+    def duration(self, seen: Observation) -> float | None:
+        """Return about how many seconds an observation took, if it shows that."""
+        return None
 
     def item_id(self, index: int) -> str:
         return f"{self.name}/{index}"

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 from project import scripted
@@ -36,6 +37,7 @@ def test_the_tightest_margin_follows_the_baselines(project, plan, snapshot):
     assert (before["swing"], after["server_starts"]) == (None, {"fp8": 1})
     assert after["cells"][0]["tightest_margin"] > 2 * before["tightest_margin"]
     project.profile()
+    shutil.rmtree(project.path / ".kvgate")
     assert plan("--kv=fp8,int4_kivi")[1] == snapshot
 
 
@@ -47,3 +49,20 @@ def test_a_bad_selection_exits_2(project, plan):
 
 def test_equal_pairs_prove_what_the_rule_needs():
     assert tightest_margin([0.0], 81, 0.05) < 0.05 < tightest_margin([0.0], 80, 0.05)
+
+
+def test_minutes_come_from_the_last_run_or_the_baselines(project, plan):
+    ttft = {"lengths": [64], "threshold": 20.0, "items": 12, "tail": 0.5}
+    project.profile(ttft=ttft, arms={"fp8": scripted(prefill=0.03)}, together=True)
+    assert "Minutes: unknown" in plan()[1]
+    (cell,) = project.run("-m", "ttft", "--update-baselines").cells
+    planned = json.loads(plan("--json")[1])
+    assert [each["minutes_from"] for each in planned["cells"]] == [None, "the last run"]
+    total = planned["cells"][1]["minutes"] + planned["start_minutes"]
+    assert 60 * total == pytest.approx(cell["asking_seconds"] + cell["starting_seconds"])
+    assert "That leaves out needle-512 on fp8: no timings." in plan()[1]
+    (timings,) = (project.path / ".kvgate" / "timings").iterdir()
+    timings.write_text("{")
+    text = plan("-m", "ttft")[1]
+    assert "by the baselines" in text
+    assert "leaves out the server starts" in text

@@ -18,6 +18,8 @@ TABLES = {
     "ttft": TIMES | {"lengths": [64]},
     "chunk": TIMES | {"lengths": [128], "size": 64, "estimate": True},
     "decode": TIMES | {"lengths": [64], "tokens": 8},
+    "load": {"lengths": [64], "tokens": 8, "requests": 2, "concurrencies": [2], "threshold": 50.0}
+    | {"ttft_limit": 60, "gap_limit": 60},
 }
 SERVER = ServerSettings(
     executable=SCRIPTED,

@@ -10,7 +10,7 @@ class ScriptedEngine:
         self.script, self.active, self.most_active = script, 0, 0
         self.lock, self.openings, self.unlogged = threading.Lock(), {}, []
         self.tokens, self.last_code, self.chunk = 0, None, None
-        self.timed = 0
+        self.timed, self.from_tier = 0, False
 
     def cached_tokens(self, prompt, salt=None):
         block, opening = (
@@ -22,7 +22,12 @@ class ScriptedEngine:
             age = self.tokens - self.openings.get(opening, -1e9)
             self.openings[opening] = self.tokens
         hit = age < self.script.get("pool", 1e8) and len(prompt) > block
-        count = (len(prompt) - 1) // block * block if hit else self.script.get("shared_opening", 0)
+        from_tier = not hit and age < 1e8 and self.script.get("tier") in ("sound", "corrupt")
+        whole = int((len(prompt) - 1) * self.script.get("hit_part", 1)) // block * block
+        count = whole if hit or from_tier else self.script.get("shared_opening", 0)
+        self.pool.pool_hits += whole * hit
+        self.pool.tier_hits += whole * from_tier
+        self.from_tier = from_tier
         if self.script.get("omits_zero") and not count:
             return None
         return self.script.get("cached", count)
@@ -79,6 +84,8 @@ class ScriptedEngine:
 
     def breaks(self, prompt, cached):
         """Whether the planted cache fault, if any, spoils this request."""
+        if self.script.get("tier") == "corrupt" and self.from_tier:
+            return True
         return {
             "warm": cached,
             "boundary": len(prompt) % self.script.get("tile", 16) == 0,
@@ -87,6 +94,7 @@ class ScriptedEngine:
             "wrap": self.tokens > self.script.get("pool", 1e8),
             "long": len(prompt) > 2000,
             "chunk": self.chunk == "64",
+            "first": self.pool.finished < 2,
         }.get(self.script.get("breaks"))
 
     def answer(self, prompt, cached=0):

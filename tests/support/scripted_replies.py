@@ -17,17 +17,45 @@ def frames(server, body, fault):
         "prompt_tokens_details": None if fault == "no_count" else {"cached_tokens": cached},
     }
     yield {"choices": [{"text": ""}], "scripted_ttft": server.ttft(len(prompt))}
-    time.sleep(script.get("prefill", 0) * len(prompt) / 100)
+    ageing = 1 + script.get("ages", 0) * len(server.requests)
+    computed = len(prompt) - (cached or 0) * script.get("quick_hits", 0)
+    time.sleep(script.get("prefill", 0) * computed / 100 * ageing * script.get("luck", 1))
     while fault == "endless":
         yield {"choices": [{"text": "x"}]}
-    for number in range(1, count + 1):
-        if fault == "error_frame":
-            yield {"error": {"message": "the kernel faulted"}}
-        if fault != "no_finish" or number < count:
-            text = "" if script.get("silent") and number > 1 else "x"
-            yield {"choices": [{"text": text, "finish_reason": "length" * (number == count)}]}
-        time.sleep(script.get("step", 0) * (number < count))
+    with server.pool.seat(len(prompt) * script.get("paged", False)) as seat:
+        for number in range(1, count + 1):
+            if fault == "error_frame":
+                yield {"error": {"message": "the kernel faulted"}}
+            is_due = number % script.get("joins", 1) == script.get("joins_at", 0) or number == count
+            if is_due and (fault != "no_finish" or number < count):
+                text = "" if script.get("silent") and number > 1 else "x"
+                frame = {"choices": [{"text": text, "finish_reason": "length" * (number == count)}]}
+                is_counted = body["stream_options"].get("continuous_usage_stats")
+                yield frame | (
+                    {"usage": usage | {"completion_tokens": number}} if is_counted else {}
+                )
+            if number < count:
+                server.pool.step(seat)
+                time.sleep(script.get("stall", 0) * (number == 3))
+                time.sleep(script.get("crowding", 0) * (len(server.pool.running) - 1))
     yield {"choices": [], "usage": usage}
+
+
+def _decoded(server, body, prompt, cached):
+    """Return the text and the count of a reply that may be forced, and may be preempted."""
+    script = server.script
+    asked = body.get("vllm_xargs", {}).get("kvgate_forced", "") * bool(script.get("forces"))
+    forced = bytes(map(int, asked.split(",")[1:])).decode()
+    count = body["max_tokens"] if body.get("ignore_eos") else 0
+    with server.pool.seat(len(prompt) * script.get("paged", False)) as seat:
+        for _ in range(count):
+            server.pool.step(seat)
+        text = server.answer(prompt + forced, cached)
+    if seat.preempted and script.get("breaks") == "ends_early":
+        count //= 2
+    if {"resumed": seat.preempted, "crowded": seat.crowded}.get(script.get("breaks")):
+        text = " !!!"
+    return forced + text, count or len(text) + 1
 
 
 def whole_reply(server, body, fault):
@@ -40,15 +68,14 @@ def whole_reply(server, body, fault):
             message, finish = {"content": text}, "length" * (len(text) == body["max_tokens"])
         if "tools" in body:
             message, finish = as_tool_call(server.script, text)
+        count = len(text) + 1
         choice = {"message": message, "finish_reason": finish or "stop"}
     else:
         prompt = bytes(body["prompt"]).decode()
         cached = server.cached_tokens(body["prompt"], body.get("cache_salt"))
-        choice = {
-            "text": (text := server.answer(prompt, cached)),
-            "finish_reason": "length",
-        }
-    usage = {"prompt_tokens": len(prompt), "completion_tokens": len(text) + 1}
+        text, count = _decoded(server, body, prompt, cached)
+        choice = {"text": text, "finish_reason": "length"}
+    usage = {"prompt_tokens": len(prompt), "completion_tokens": count}
     usage["prompt_tokens_details"] = {"cached_tokens": 0 if "messages" in body else cached}
     error = {"error": {"message": "the kernel faulted"}}
     if fault == "kill":

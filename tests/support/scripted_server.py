@@ -5,11 +5,13 @@ import os
 import sys
 import time
 import zlib
+from contextlib import closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 from scripted_engine import ScriptedEngine
 from scripted_logprobs import logprobs_reply
+from scripted_pool import ScriptedPool
 from scripted_replies import frames, whole_reply
 
 CAPACITY = {"auto": 40_000, "bfloat16": 40_000, "fp8": 80_000, "int4_kivi": 140_000}
@@ -24,20 +26,26 @@ class Scripted(ThreadingHTTPServer, ScriptedEngine):
         ScriptedEngine.__init__(self, script)
         self.name, self.model, self.kv, self.events = name, model, kv, events
         self.url, self.requests = f"http://127.0.0.1:{self.server_port}", []
-        self.connections = set()
+        self.connections, self.asleep = set(), False
+        self.pool = ScriptedPool(script, script.get("room") or self.capacity)
+
+    @property
+    def capacity(self):
+        kv = self.script.get("shows_kv", self.kv)
+        return self.script.get("capacity", CAPACITY.get(kv, 100_000))
 
     def routes(self):
         script = self.script
         kv = script.get("shows_kv", self.kv)
-        capacity = script.get("capacity", CAPACITY.get(kv, 100_000))
         block = script.get("block", 16)
         card = {"id": self.name, "root": self.model, "max_model_len": script.get("context")}
         config = {
             "cache_dtype": kv,
             "block_size": block,
             "enable_prefix_caching": script.get("caching", True),
-            "kv_cache_size_tokens": capacity,
+            "kv_cache_size_tokens": self.capacity,
             "mamba_block_size": None,
+            "kv_offloading_size": script.get("tier") and 4.0,
         }
         labels = ",".join(f'{k}="{v}"' for k, v in (config | script.get("labels", {})).items())
         return {
@@ -48,7 +56,9 @@ class Scripted(ThreadingHTTPServer, ScriptedEngine):
             "/metrics": "".join(
                 f'vllm:cache_config_info{{{labels},engine="{rank}"}} 1.0\n'
                 for rank in range(script.get("ranks", 1))
-            ),
+            )
+            + self.pool.metrics() * script.get("paged", False),
+            "/is_sleeping": {"is_sleeping": self.asleep},
         }
 
     def note(self, event, **fields):
@@ -113,6 +123,9 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         server = self.server
+        if self.path in ("/sleep?level=1", "/wake_up"):
+            return self.switch(self.path[1:].partition("?")[0])
+        assert not server.asleep
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         if self.refuses_key() or self.is_busy():
             return None
@@ -151,12 +164,20 @@ class Handler(BaseHTTPRequestHandler):
             return self.stream(frames(server, body, fault))
         return self.send(*whole_reply(server, body, fault))
 
+    def switch(self, route):
+        if self.server.script.get("refuses") == route:
+            return self.send({"error": "out of memory"}, 500)
+        self.server.asleep = route == "sleep"
+        self.server.note(route)
+        return self.send("")
+
     def stream(self, frames):
         self.send_response(200)
         self.send_header("Content-Type", "text/event-stream")
         self.send_header("Connection", "close")
         self.end_headers()
         self.wfile.write(b": keep-alive\n\n")
-        for frame in frames:
-            self.wfile.write(f"data: {json.dumps(frame)}\n\n".encode())
+        with closing(frames):
+            for frame in frames:
+                self.wfile.write(f"data: {json.dumps(frame)}\n\n".encode())
         self.wfile.write(b"data: [DONE]\n\n")

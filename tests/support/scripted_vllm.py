@@ -10,6 +10,8 @@ import os
 import signal
 import subprocess
 import sys
+import time
+from pathlib import Path
 
 from scripted_server import Scripted
 
@@ -42,6 +44,12 @@ def main():
         del script["forces"]
     if "--max-logprobs" in others:
         script["max_logprobs"] = int(others[others.index("--max-logprobs") + 1])
+    if "--enable-sleep-mode" in others and script.get("refuses") == "sleep mode":
+        sys.exit("ValueError: Sleep mode is not supported on current platform.")
+    if (turn := os.environ.get("KVGATE_TURN")) and script.get("refuses") != "hook":
+        while turn != "now" and not Path(turn).exists():
+            time.sleep(0.01)
+        print("kvgate: this start shares the GPU")
     print(script.get("log", ""), flush=True)
     if "exit" in script:
         sys.exit(script["exit"])
@@ -59,7 +67,8 @@ def main():
         sleeper = [sys.executable, "-c", "import time; time.sleep(120)"]
         for own_session in (False, True):
             server.note("child", pid=subprocess.Popen(sleeper, start_new_session=own_session).pid)
-    server.note("start", device=os.environ.get("CUDA_VISIBLE_DEVICES"), owner=os.getppid())
+    device = os.environ.get("CUDA_VISIBLE_DEVICES")
+    server.note("start", device=device, owner=os.getppid(), turn=turn and Path(turn).name)
     server.serve_forever()
 
 

@@ -5,7 +5,7 @@ from typing import Protocol
 from kvgate.run.device import Device
 from kvgate.run.evaluation import Evaluation
 from kvgate.run.planning import CellPlan
-from kvgate.run.schedules import alternating_starts, paired, reference_first, unsampled
+from kvgate.run.schedules import alternating_starts, paired, reference_first, swapped, unsampled
 
 
 class Schedule(Protocol):
@@ -18,6 +18,7 @@ class Schedule(Protocol):
 SCHEDULES: dict[str, Schedule] = {
     "paired": paired.Paired(),
     "reference first": reference_first.ReferenceFirst(),
+    "swapped": swapped.Swapped(),
     "alternating starts": alternating_starts.AlternatingStarts(),
     "in process": unsampled.InProcess(),
     "after the test": unsampled.AfterTheTest(),

@@ -1,7 +1,14 @@
+import math
+
 from kvgate.run.device import Device
 from kvgate.run.evaluation import Evaluation
 from kvgate.run.planning import CellPlan
 from kvgate.run.schedules.paired import Paired
+from kvgate.workloads.judges.tail import TailSettings
+
+# In the fewest items that can pass. That many times suffice with one badly hit sample among them.
+_ROUND = 3
+_TIMED_ROUND = 1.7
 
 
 class ReferenceFirst(Paired):
@@ -9,7 +16,7 @@ class ReferenceFirst(Paired):
 
     def run(self, plan: CellPlan, device: Device, evaluation: Evaluation) -> None:
         rounds = {
-            each: device.unreferenced(each, 0, _round(each))
+            each: device.unreferenced(each, 0, likely_needed(each))
             for each in [plan, *device.plans_ahead()]
             if plan.arm.key == each.arm.key or plan.reference.key == each.reference.key
             if each.schedule == plan.schedule and len(each.sides) > 1 and not each.fits_together
@@ -32,9 +39,15 @@ class ReferenceFirst(Paired):
         device.check_recorded(plan, [plan.reference])
 
 
-def _round(plan: CellPlan) -> int:
+def likely_needed(plan: CellPlan) -> int:
+    """Return how many items the reference records before it gives up the device."""
     workload = plan.workload
-    if plan.request.timed or not plan.terms.sequential:
-        return workload.budget  # a timing verdict must rest on one start of each arm
-    usual = 3 * (workload.minimum_items(plan.terms.alpha) or workload.budget)
-    return min(workload.settings.round or usual, workload.budget)
+    settings = workload.settings
+    least = workload.minimum_items(plan.terms.alpha) or workload.budget
+    is_tail_open = isinstance(settings, TailSettings) and not settings.proves_tail(
+        workload.budget, plan.terms.alpha
+    )
+    if not plan.terms.sequential or (plan.request.timed and is_tail_open):
+        return workload.budget
+    usual = math.ceil(_TIMED_ROUND * least) if plan.request.timed else _ROUND * least
+    return min(settings.round or usual, workload.budget)

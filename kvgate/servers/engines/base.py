@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kvgate.core import MeasurementError, Model, suggest
+from kvgate.core import MeasurementError, Model, hardware, suggest
 from kvgate.profiles.schema import Arm
 from kvgate.servers.chunks import ChunkRecords
 from kvgate.servers.dialect import Dialect
@@ -13,6 +13,9 @@ from kvgate.servers.endpoint import Endpoint
 from kvgate.servers.installation import Installation, find_package
 from kvgate.servers.logs import ServerLog
 from kvgate.servers.needs import Needs
+from kvgate.servers.start import Start
+
+_RUNTIME_BYTES = 2 * 2**30
 
 
 class Amendment(NamedTuple):
@@ -35,6 +38,8 @@ class Engine(ABC):
     no_prefix_cache_flag: str | None = None
     forces_decoding = False
     """Whether a server that has kvgate's hook can be made to decode a given text."""
+    shows_pressure = False
+    """Whether its metrics show how full its pool is."""
     formats: Collection[str]
     executable: Sequence[str]
 
@@ -80,6 +85,39 @@ class Engine(ABC):
     def needs_gpu(self, arm: Arm) -> bool:
         return False
 
+    def offloads(self, arm: Arm) -> bool:
+        """Say whether the arm's args set up a tier below its pool."""
+        return False
+
+    def memory_share(self, arm: Arm, model: Model) -> float | None:
+        """Return the share of its device that a server takes, if that can be told ahead."""
+        return None
+
+    def starts_at_once(self, arm: Arm) -> bool:
+        """Say whether it can start while another does. Many size their pool by free memory."""
+        return False
+
+    def may_sleep(self, arm: Arm) -> bool:
+        return False
+
+    def start_settings(
+        self, arm: Arm, start: Start, turn: Path
+    ) -> tuple[list[str], dict[str, str]]:
+        """Return the flags and variables for `start`. The file `turn` appears to end its wait."""
+        return [], {}
+
+    def kept_to(self, arm: Arm, start: Start, log: str) -> bool:
+        """Say whether the log shows that it started as it was told to."""
+        return True
+
+    def sleep(self, arm: Arm, endpoint: Endpoint, log: str) -> str | None:
+        """Free the device, or say why not."""
+        return f"{arm.engine} has no sleep mode"
+
+    def wake(self, arm: Arm, endpoint: Endpoint) -> str | None:
+        """Take the device back, or say why not."""
+        return None
+
     def listed_formats(self, installed: Installation) -> list[str]:
         """Read the formats from the engine's source, if a fork could have changed them."""
         return []
@@ -96,6 +134,22 @@ class Engine(ABC):
 def flag_name(word: str) -> str:
     """Return `--max-len` for `--max_len=8` too."""
     return word.partition("=")[0].replace("_", "-")
+
+
+def flag_value(args: Sequence[str], flag: str) -> str | None:
+    """Return the last value of `--flag value` or `--flag=value`."""
+    values = [
+        word.partition("=")[2] or following
+        for word, following in zip(args, [*args[1:], ""], strict=False)
+        if flag_name(word) == flag
+    ]
+    return values[-1] if values else None
+
+
+def host_share(model: Model, pool_bytes: float) -> float | None:
+    """For a server on the CPU, whose weights may be widened to float32. Half the memory is ours."""
+    needed = _RUNTIME_BYTES + 2 * model.weight_bytes + pool_bytes
+    return needed / (hardware.memory() / 2) if model.weight_bytes else None
 
 
 def options(values: Mapping[str, object]) -> list[str]:

@@ -2,13 +2,15 @@ import sys
 from importlib.util import find_spec
 from typing import Any
 
-from kvgate.core import MeasurementError, Model
+from kvgate.core import MeasurementError, Model, hardware
+from kvgate.core.files import MIB
 from kvgate.core.version import __version__
 from kvgate.embedded.formats import FORMATS
+from kvgate.embedded.settings import DEFAULT_POOL_MIB
 from kvgate.profiles.schema import Arm
 from kvgate.servers.chunks import ChunkRecords, InReply
 from kvgate.servers.endpoint import Endpoint
-from kvgate.servers.engines.base import Engine, options
+from kvgate.servers.engines.base import Engine, flag_value, host_share, options
 from kvgate.servers.installation import Installation
 from kvgate.servers.logs import ServerLog
 from kvgate.servers.needs import Needs
@@ -34,11 +36,19 @@ class Embedded(Engine):
         return options({"--kv": arm.kv, "--dtype": arm.dtype, **sizes})
 
     def check_installed(self, arm: Arm) -> None:
-        if arm.executable is None and not (find_spec("torch") and find_spec("aiohttp")):
-            raise MeasurementError(f"{arm.key} needs torch and aiohttp. {self.how_to_install}")
+        if arm.executable is None and not find_spec("torch"):
+            raise MeasurementError(f"{arm.key} needs torch. {self.how_to_install}")
 
     def needs_gpu(self, arm: Arm) -> bool:
         return any(word.endswith("cuda") for word in arm.args)
+
+    def memory_share(self, arm: Arm, model: Model) -> float | None:
+        on_cpu = flag_value(arm.args, "--device") == "cpu" or not hardware.has_gpu()
+        mib = flag_value(arm.args, "--pool-mib") or str(DEFAULT_POOL_MIB["cpu"])
+        return host_share(model, int(mib) * MIB) if on_cpu and mib.isdecimal() else None
+
+    def starts_at_once(self, arm: Arm) -> bool:
+        return True
 
     def survey(self, arm: Arm, command: list[str], env: dict[str, str]) -> Installation:
         return Installation(

@@ -15,24 +15,26 @@ import sys
 from pathlib import Path
 from typing import Any
 
-# The functions of kvgate_vllm_hooks, by the module that each is given once it is imported.
-_HOOKS = {
-    "vllm.model_executor.layers.attention.attention": "report_layers",
-    "vllm.v1.sample.logits_processor": "force_in_v1_runner",
-    "vllm.v1.worker.gpu.sample.sampler": "force_in_v2_runner",
-    "vllm.v1.worker.cpu.sampler": "force_in_v2_runner",
-    "vllm.v1.worker.gpu_worker": "time_steps",
-}
+# Each function of a `kvgate_*` module here, with the module that it is given once that is imported.
+_HOOKS = [
+    ("vllm_hooks.report_layers", "vllm.model_executor.layers.attention.attention"),
+    ("vllm_hooks.force_in_v1_runner", "vllm.v1.sample.logits_processor"),
+    ("vllm_hooks.force_in_v2_runner", "vllm.v1.worker.gpu.sample.sampler"),
+    ("vllm_hooks.force_in_v2_runner", "vllm.v1.worker.cpu.sampler"),
+    ("vllm_hooks.time_steps", "vllm.v1.worker.gpu_worker"),
+    ("vllm_start.share_gpu", "vllm.v1.worker.gpu_worker"),
+]
 
 
 class _Witness:
-    def __init__(self, package: str, record: str, hooks: dict[str, str]) -> None:
+    def __init__(self, package: str, record: str, hooks: list[tuple[str, str]]) -> None:
         self._package = package
         self._record = Path(record)
         self._hooks = hooks
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != self._package and name not in self._hooks:
+        hooks = [hook for hook, module in self._hooks if module == name]
+        if name != self._package and not hooks:
             return None
         for finder in sys.meta_path:
             if finder is self or not hasattr(finder, "find_spec"):
@@ -41,7 +43,7 @@ class _Witness:
                 if name == self._package:
                     self._note(spec)
                 else:
-                    _follow_import(spec.loader, self._hooks[name])
+                    _follow_import(spec.loader, hooks)
                 return spec
         return None
 
@@ -54,15 +56,16 @@ class _Witness:
             os._exit(0)  # importing the engine would take many seconds
 
 
-def _follow_import(loader: Any, hook: str) -> None:
+def _follow_import(loader: Any, hooks: list[str]) -> None:
     execute = loader.exec_module
 
     def execute_and_hook(module: Any) -> None:
         execute(module)
-        try:
-            getattr(importlib.import_module("kvgate_vllm_hooks"), hook)(module)
-        except Exception as error:  # a fork may have changed anything, and must still start
-            print(f"kvgate: the hook {hook} does not fit this vLLM: {error!r}", flush=True)
+        for home, _, hook in (each.partition(".") for each in hooks):
+            try:
+                getattr(importlib.import_module(f"kvgate_{home}"), hook)(module)
+            except Exception as error:  # a fork may have changed anything, and must still start
+                print(f"kvgate: the hook {hook} does not fit this vLLM: {error!r}", flush=True)
 
     loader.exec_module = execute_and_hook
 
@@ -91,6 +94,6 @@ def _run_the_shadowed_module() -> None:
 if __name__ == "sitecustomize":
     if _record := os.environ.get("KVGATE_SOURCE_RECORD"):
         _wanted = os.environ.get("KVGATE_HOOKS", "").split()
-        _hooks = {module: hook for module, hook in _HOOKS.items() if hook in _wanted}
+        _hooks = [each for each in _HOOKS if each[0].partition(".")[2] in _wanted]
         sys.meta_path.insert(0, _Witness(os.environ["KVGATE_SOURCE_PACKAGE"], _record, _hooks))
     _run_the_shadowed_module()

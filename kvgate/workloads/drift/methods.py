@@ -34,12 +34,16 @@ async def forced(client: Client, prompt: list[int], text: list[int], top: int) -
 
 async def processed(client: Client, prompt: list[int], text: list[int], top: int) -> Reading:
     """So does a vLLM that kvgate has launched, through `kvgate_vllm_hooks`."""
-    asked = {"kvgate_forced": ",".join(map(str, [len(prompt), *text]))}
-    own = client.arm.extra_body.get("vllm_xargs", {})
-    reading = await _forced_completion(client, prompt, text, top, vllm_xargs=own | asked)
+    fields = forcing_fields(client, prompt, text)
+    reading = await _forced_completion(client, prompt, text, top, **fields)
     if any(min(row.values()) <= _MASKED for row in reading.tops):
         raise client.invalid("gave logprobs from after its logits processors", refused=True)
     return reading
+
+
+def forcing_fields(client: Client, prompt: list[int], text: list[int]) -> dict[str, Any]:
+    asked = {"kvgate_forced": ",".join(map(str, [len(prompt), *text]))}
+    return {"vllm_xargs": client.arm.extra_body.get("vllm_xargs", {}) | asked}
 
 
 async def _forced_completion(

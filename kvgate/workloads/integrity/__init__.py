@@ -3,10 +3,11 @@
 from collections.abc import Iterable
 
 from kvgate.core import Model
-from kvgate.workloads.integrity import probes
+from kvgate.workloads.integrity import first, pressure, probes
 from kvgate.workloads.integrity.base import IntegritySettings, Probe
 
 _PROBES: dict[str, type[Probe]] = {
+    "first": first.FirstBatch,
     "warm": probes.Warm,
     "boundaries": probes.Boundaries,
     "bursts": probes.Bursts,
@@ -14,7 +15,11 @@ _PROBES: dict[str, type[Probe]] = {
     "wrap": probes.Wrap,
     "long": probes.Long,
     "chunks": probes.Chunks,
+    "preemption": pressure.Preemption,
+    "cancel": pressure.Cancel,
+    "offload": pressure.Offload,
 }
+_SINCE_VERSION_2 = {"first", "preemption", "cancel", "offload"}
 
 
 class Integrity(Probe):
@@ -23,6 +28,7 @@ class Integrity(Probe):
     @classmethod
     def cells(cls, settings: IntegritySettings, model: Model) -> Iterable[Probe]:
         codes: set[str] = set()
-        return [
-            _PROBES[name](settings, model, name, codes) for name in dict.fromkeys(settings.probes)
-        ]
+        for name in dict.fromkeys(settings.probes):
+            probe = _PROBES[name](settings, model, name, codes)
+            is_new = name in _SINCE_VERSION_2 and not probe.is_named
+            yield probe.added_in_version_2(name) if is_new else probe

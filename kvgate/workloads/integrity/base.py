@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import Field, model_validator
 
 from kvgate.core import Count, Item, Model, Observation, Tokens
-from kvgate.servers import Client, Installation
+from kvgate.servers import Client, Installation, Reply
 from kvgate.workloads.base import ScoreSettings, ScoreWorkload
 from kvgate.workloads.haystack import build_haystack
 from kvgate.workloads.integrity.judge import IntegrityJudge
@@ -17,7 +17,10 @@ _NAME = "SECRET_CODE"
 REPLY_TOKENS = 10
 # Any two prompts open alike for a few tokens, which an engine with pages of one token reuses.
 _SHARED_OPENING = 12
-ProbeName = Literal["warm", "boundaries", "bursts", "isolation", "wrap", "long", "chunks"]
+ProbeName = Literal[
+    "first", "warm", "boundaries", "bursts", "isolation", "wrap", "long", "chunks",
+    "preemption", "cancel", "offload",
+]  # fmt: skip
 
 
 class IntegritySettings(ScoreSettings):
@@ -66,6 +69,11 @@ class Probe(ScoreWorkload[IntegritySettings]):
         self.codes = codes
         self._leak: str | None = None
 
+    @property
+    def is_named(self) -> bool:
+        """Whether the profile lists its probes, and so has asked for this one."""
+        return "probes" in self.settings.model_fields_set
+
     def prompt_tokens(self) -> int:
         return self.budget * self.requests * self.settings.length
 
@@ -90,7 +98,9 @@ class Probe(ScoreWorkload[IntegritySettings]):
 
     async def answer(self, client: Client, prompt: list[int], code: str, **body: Any) -> Answer:
         self.codes.add(code)
-        reply = await client.complete(prompt, REPLY_TOKENS, **body)
+        return self.graded(await client.complete(prompt, REPLY_TOKENS, **body), code)
+
+    def graded(self, reply: Reply, code: str) -> Answer:
         if any(number != code and number in self.codes for number in numbers_in(reply.text)):
             self._leak = f"asked for {code}, it gave {reply.text}"
         return Answer(grade_needle(reply.text, code), reply.text, reply.cached_tokens)

@@ -6,15 +6,17 @@ _MOST_MISSES = 0.5
 
 
 class IntegrityJudge(Judge):
-    """A leak is red at once, and the rest is held against a control."""
+    """A leak or a cut reply is red at once, and the rest is held against a control."""
 
     def __init__(self, inner: Judge) -> None:
         self._inner = inner
         self._rows: list[Row] = []
         self._leaks: list[Row] = []
+        self._cut = 0
 
     def add(self, row: Row) -> None:
         self._rows.append(row)
+        self._cut = int(row.arm.metrics.get("cut", 0))
         if any(seen and seen.metrics.get("leak") for seen in (row.arm, row.reference)):
             self._leaks.append(row)
         else:
@@ -22,13 +24,16 @@ class IntegrityJudge(Judge):
 
     @property
     def settled(self) -> bool:
-        return bool(self._leaks) or self._inner.settled
+        return bool(self._leaks or self._cut) or self._inner.settled
 
     def conclude(self) -> list[CheckResult]:
         leaks = counted("leak", "another request's code", len(self._leaks), 0, len(self._rows))
         if self._leaks:
             return [leaks]
-        checks = [*self._inner.conclude(), leaks]
+        whole = counted("whole", "replies cut short", self._cut, 0, len(self._rows))
+        if self._cut:
+            return [whole]
+        checks = [*self._inner.conclude(), leaks, *[whole] * ("cut" in self._rows[0].arm.metrics)]
         if hits := [row.arm.metrics["hit"] for row in self._rows if "hit" in row.arm.metrics]:
             most = int(_MOST_MISSES * len(hits))
             checks.append(counted("hit", "missed cache hits", hits.count(0), most, len(hits)))
@@ -36,6 +41,31 @@ class IntegrityJudge(Judge):
 
     def examples(self, rows: list[Row]) -> list[Row]:
         return self._leaks or self._inner.examples(rows)
+
+
+class TierJudge(Judge):
+    """A server with no offloading tier has no fault in one."""
+
+    def __init__(self, inner: Judge) -> None:
+        self._inner = inner
+        self._is_absent = False
+
+    def add(self, row: Row) -> None:
+        self._is_absent = "hit" not in row.arm.metrics
+        if not self._is_absent:
+            self._inner.add(row)
+
+    @property
+    def settled(self) -> bool:
+        return self._is_absent or self._inner.settled
+
+    def conclude(self) -> list[CheckResult]:
+        if self._is_absent:
+            return [counted("hit", "no offloading tier", 0, 0, 0)]
+        return self._inner.conclude()
+
+    def examples(self, rows: list[Row]) -> list[Row]:
+        return self._inner.examples(rows)
 
 
 class AnyRightJudge(Judge):

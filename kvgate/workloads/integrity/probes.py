@@ -9,6 +9,7 @@ from kvgate.profiles.schema import Arm
 from kvgate.servers import Client, together
 from kvgate.servers.engines import ENGINES
 from kvgate.servers.engines.base import flag_name
+from kvgate.workloads.hits import reported_hit
 from kvgate.workloads.integrity.base import REPLY_TOKENS, Answer, Probe, held_against
 from kvgate.workloads.integrity.judge import AnyRightJudge, IntegrityJudge
 from kvgate.workloads.judges.base import Judge, Terms
@@ -18,27 +19,12 @@ _ASSUMED_BLOCK = 128
 _LONG_TRIES = 3
 _WRAP_BUDGETS = 4
 # In pools. The capacity that vLLM states for a model with sliding windows is a part of its pool.
-_WRAP_ROUNDS = (1.1, 2.3, 4.6, 9.2)
+WRAP_ROUNDS = (1.1, 2.3, 4.6, 9.2)
 
 
 def _hit(client: Client, warm: Answer) -> dict[str, float]:
-    if client.attestation.prefix_caching is False:
-        flag = ENGINES[client.arm.engine].no_prefix_cache_flag
-        # Up to 0.27, vLLM serves a hybrid model so unless it is told otherwise.
-        by_default = client.attestation.engine == "embedded" or client.attestation.hybrid
-        if by_default or flag in client.arm.args:
-            return {}
-        meant = f"put {flag} in its args, or " if flag else ""
-        raise client.invalid(
-            f"has prefix caching off, so no request can be warm. If that is meant, {meant}"
-            "leave this probe out"
-        )
-    if warm.cached_tokens is None:
-        raise client.invalid(
-            "gave no cached_tokens count, so no hit can be proved. Start vLLM with "
-            "--enable-prompt-tokens-details"
-        )
-    return {"hit": float(warm.was_hit)}
+    cached = reported_hit(client, warm.cached_tokens, "leave this probe out")
+    return {} if cached is None else {"hit": float(warm.was_hit)}
 
 
 class Warm(Probe):
@@ -143,7 +129,7 @@ class Wrap(Probe):
         self._before: dict[str, Answer] = {}
         await self._send(client, range(1))
         # Asking for a prompt renews it, so each round needs its own to show what was pushed out.
-        markers = [self.item(-1 - number) for number in range(len(_WRAP_ROUNDS))]
+        markers = [self.item(-1 - number) for number in range(len(WRAP_ROUNDS))]
         for marker in markers:
             await self._ask(client, marker)
         # Only whole blocks stay cached. A partial one is handed out again at once.
@@ -152,16 +138,23 @@ class Wrap(Probe):
         if client.attestation.engine == "embedded" and not client.attestation.prefix_caching:
             pool = 0  # it then keeps nothing from one request to the next
         sent = 1
-        for share, marker in zip(_WRAP_ROUNDS, markers, strict=True):
+        for share, marker in zip(WRAP_ROUNDS, markers, strict=True):
             total = max(self.budget, int(share * pool / kept) + self.settings.burst + 1)
             await self._send(client, range(sent, total))
             sent = total
-            if not (await self._ask(client, marker)).was_hit:
+            if not await self._is_in_pool(client, marker):
                 return
         raise client.invalid(
             f"still has its first prompts cached after {sent * kept:,} tokens, so its pool has not "
             "wrapped. Raise integrity.pool_tokens"
         )
+
+    async def _is_in_pool(self, client: Client, marker: Item) -> bool:
+        """A hit may also come from an offloading tier."""
+        before = await client.gauges()
+        was_hit = (await self._ask(client, marker)).was_hit
+        after = await client.gauges()
+        return was_hit and not (before and after and after.tier_hits > before.tier_hits)
 
     async def _send(self, client: Client, numbers: range) -> None:
         """Ask the probe's own items, and only fill the pool with those beyond its budget."""

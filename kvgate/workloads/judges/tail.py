@@ -19,6 +19,9 @@ class TailSettings(GateSettings):
 
     tail: Fraction = 0.10
 
+    def proves_tail(self, budget: int, alpha: float) -> bool:
+        return (minimum_items(self.tail, alpha) or budget + 1) <= budget
+
     def fewest_items(self, budget: int, alpha: float) -> int | None:
         """A budget that is too small to prove the tail can still pass, with that as an alarm."""
         for_median = minimum_values(alpha)

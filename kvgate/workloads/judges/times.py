@@ -61,14 +61,17 @@ class _Check:
 
 
 class TimingJudge(Judge):
-    """`metrics` maps each gated metric to its unit. More of any of them is worse."""
+    """`metrics` maps each gated metric to its unit. More of any of them is worse.
+
+    A threshold holds for all of them, or is given for each.
+    """
 
     def __init__(
         self,
         terms: Terms,
         metrics: Mapping[str, str],
-        threshold: float,
-        baseline_threshold: float,
+        threshold: float | Mapping[str, float],
+        baseline_threshold: float | Mapping[str, float],
         *,
         absolute: bool,
     ) -> None:
@@ -91,9 +94,10 @@ class TimingJudge(Judge):
                 limit,
                 MedianTest(1 + limit, terms.alpha, self._share, sequential=self._sequential),
             )
-            for name, against, limit in kinds
+            for name, against, limits in kinds
             for metric, unit in metrics.items()
             if name != "absolute" or unit != "x"
+            for limit in [limits[metric] if isinstance(limits, Mapping) else limits]
         ]
 
     def add(self, row: Row) -> None:

@@ -2,19 +2,22 @@
 
 import time
 from collections.abc import Sequence
-from statistics import median, median_low
+from statistics import fmean, median, median_low
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
 from kvgate.core import CellResult, Figure, Item, MeasurementError, Model, Observation, Row, Tokens
-from kvgate.servers import Client, together
+from kvgate.servers import Client, Needs, together
 from kvgate.workloads.judges.base import Judge, Terms
-from kvgate.workloads.timing.base import TimingSettings, TimingWorkload, timed
+from kvgate.workloads.timing.base import TimingSettings, TimingWorkload
 from kvgate.workloads.timing.capacity import CapacityJudge
+from kvgate.workloads.timing.streams import slowest, timed
 
 # Stands for a reply that came in one read. A stalled client can see that now and then.
 _ALL_AT_ONCE_S = 1e-9
+_JOINS = "joins tokens"
+_COUNTS_IN_EACH_FRAME = {"stream_options": {"continuous_usage_stats": True}}
 
 
 class DecodeSettings(TimingSettings):
@@ -36,6 +39,7 @@ class Decode(TimingWorkload[DecodeSettings]):
     def cells(cls, settings: DecodeSettings, model: Model) -> list[Any]:
         short = min(settings.lengths)
         cells = [Decode(settings, model, length) for length in dict.fromkeys(settings.lengths)]
+        cells.append(Gaps(settings, model, short).added_in_version_2(f"gaps-{short}"))
         if settings.streams:
             cells.append(Throughput(settings, model, short, f"throughput-x{settings.streams}"))
         if settings.capacity_gain:
@@ -50,19 +54,21 @@ class Decode(TimingWorkload[DecodeSettings]):
         return Item(self.item_id(index), self.tokens(self.random(0), self.length))
 
     async def ask(self, client: Client, item: Item, reference: Observation | None) -> Observation:
+        seconds = max(fmean(await self.gaps(client, item)), _ALL_AT_ONCE_S)
+        return item.observed(seconds, metrics={"time per token": seconds})
+
+    async def gaps(self, client: Client, item: Item) -> list[float]:
         count = self.settings.tokens
-        reply = await timed(client, item.prompt, count, skip_special_tokens=False)
-        # A busy server joins tokens into fewer frames. An empty frame may come before the first.
-        times = reply.frame_times[-count:]
-        if len(times) < count:
-            times = [at for at in times if at >= reply.token_times[0]]
-        if len(times) < count / 4:
+        counted = _COUNTS_IN_EACH_FRAME if _JOINS in client.known else {}
+        reply = await timed(client, item.prompt, count, skip_special_tokens=False, **counted)
+        if len(reply.frame_times) < count:
+            client.known.add(_JOINS)
+        if not (gaps := reply.token_gaps()):
             raise client.invalid(
-                f"sent {count} tokens in {len(times)} frames, so they cannot be timed. "
+                f"sent {count} tokens in one frame, so they cannot be timed. "
                 "Remove any proxy that buffers streams"
             )
-        seconds = max((times[-1] - times[0]) / (count - 1), _ALL_AT_ONCE_S)
-        return item.observed(seconds, metrics={"time per token": seconds})
+        return gaps
 
     def describe(self, result: CellResult, rows: Sequence[Row]) -> None:
         for side in ("arm", "reference"):
@@ -73,8 +79,29 @@ class Decode(TimingWorkload[DecodeSettings]):
                     "proxy that buffers streams."
                 )
 
+    def duration(self, seen: Observation) -> float | None:
+        return seen.value * self.settings.tokens
+
     def identity(self) -> dict[str, Any]:
         return super().identity() | {"tokens": self.settings.tokens}
+
+
+class Gaps(Decode):
+    """A stall now and then hardly moves the mean."""
+
+    metrics = {"slowest gaps": "s"}
+
+    async def ask(self, client: Client, item: Item, reference: Observation | None) -> Observation:
+        gaps = await self.gaps(client, item)
+        seconds = max(slowest(gaps), _ALL_AT_ONCE_S)
+        return item.observed(seconds, metrics={"slowest gaps": seconds, "seconds": sum(gaps)})
+
+    def duration(self, seen: Observation) -> float | None:
+        return seen.metrics.get("seconds")
+
+    def thresholds(self, terms: Terms) -> tuple[float, float]:
+        effect, stored = super().thresholds(terms)
+        return self.widened(effect), self.widened(stored)
 
 
 class Throughput(Decode):
@@ -97,6 +124,9 @@ class Throughput(Decode):
     def prompt_tokens(self) -> int:
         return super().prompt_tokens() * self.settings.streams
 
+    def duration(self, seen: Observation) -> float | None:
+        return seen.value * self.settings.tokens * self.settings.streams
+
     def describe(self, result: CellResult, rows: Sequence[Row]) -> None:
         for name, side in ((result.arm, "arm"), (result.reference, "reference")):
             if times := [seen.value for row in rows if (seen := getattr(row, side))]:
@@ -111,11 +141,18 @@ class Capacity(Decode):
     def budget(self) -> int:
         return 1
 
+    @property
+    def needs(self) -> Needs:
+        return Needs(exact_capacity=True)
+
     def minimum_items(self, alpha: float) -> int:
         return 1
 
     async def warm_up(self, client: Client) -> None:
         """It sends no request."""
+
+    def duration(self, seen: Observation) -> float | None:
+        return _ALL_AT_ONCE_S
 
     async def ask(self, client: Client, item: Item, reference: Observation | None) -> Observation:
         if not (tokens := client.attestation.kv_capacity_tokens):

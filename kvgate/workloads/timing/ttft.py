@@ -1,13 +1,25 @@
 from collections.abc import Sequence
+from statistics import fmean
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field
 
 from kvgate.analysis import context_cap
-from kvgate.core import CellResult, Figure, Item, Observation, Row
+from kvgate.core import CellResult, Figure, Item, Model, Observation, Row, Tokens
 from kvgate.servers import Client
+from kvgate.workloads.hits import reported_hit
+from kvgate.workloads.judges.base import Terms, counted
 from kvgate.workloads.timing.base import TimingSettings, TimingWorkload
+from kvgate.workloads.timing.streams import Threshold, timed
 
 
 class TtftSettings(TimingSettings):
+    per_arm: ClassVar[tuple[str, ...]] = (*TimingSettings.per_arm, "hit_share", "warm_threshold")
+
     cap: context_cap.CapStudy | None = None
+    warm_length: Annotated[Tokens, Field(ge=32)] | Literal[False] | None = None
+    warm_threshold: Threshold | None = None
+    hit_share: Annotated[float, Field(gt=0, le=1)] = 0.8
 
 
 class Ttft(TimingWorkload[TtftSettings]):
@@ -16,6 +28,15 @@ class Ttft(TimingWorkload[TtftSettings]):
     gate = "ttft"
     Settings = TtftSettings
     metrics = {"TTFT": "s"}
+
+    @classmethod
+    def cells(cls, settings: TtftSettings, model: Model) -> list[Any]:
+        cells = list(super().cells(settings, model))
+        # A gate that derives from this one keeps the cells that it had.
+        if cls is Ttft and settings.cap is None and settings.warm_length is not False:
+            length = settings.warm_length or min(settings.lengths)
+            cells.append(WarmTtft(settings, model, length).added_in_version_2(f"warm-{length}"))
+        return cells
 
     async def warm_up(self, client: Client) -> None:
         cap = client.arm.max_context
@@ -41,3 +62,54 @@ class Ttft(TimingWorkload[TtftSettings]):
             for number, value in enumerate(values)
         ]
         result.notes.append(context_cap.CAVEAT)
+
+
+class WarmTtft(Ttft):
+    """Each prompt is sent twice, and the second is timed."""
+
+    metrics = {"warm TTFT": "s"}
+
+    def prompt_tokens(self) -> int:
+        return 2 * super().prompt_tokens()
+
+    async def warm_up(self, client: Client) -> None:
+        """A cache that never hits is this cell's FAIL, so it is not probed for."""
+        await TimingWorkload.warm_up(self, client)
+
+    async def ask(self, client: Client, item: Item, reference: Observation | None) -> Observation:
+        prompt = self.unseen(item.prompt)
+        cold = await timed(client, prompt, 1)
+        reply = await timed(client, prompt, 1)
+        metrics = {"warm TTFT": reply.token_times[0]}
+        metrics["seconds"] = cold.token_times[0] + reply.token_times[0]
+        cached = reported_hit(client, reply.cached_tokens, "set ttft.warm_length = false")
+        if cached is not None:
+            metrics["hit share"] = min(1, cached / self._cacheable(client))
+        return item.observed(reply.token_times[0], metrics=metrics)
+
+    def _cacheable(self, client: Client) -> int:
+        """Only whole blocks are kept, and the last token is always computed."""
+        block = client.attestation.block_size or 1
+        if self.length <= block:
+            raise client.invalid(f"has blocks of {block} tokens. Set ttft.warm_length above that")
+        return (self.length - 1) // block * block
+
+    def thresholds(self, terms: Terms) -> tuple[float, float]:
+        effect, stored = map(self.widened, super().thresholds(terms))
+        return effect if terms.same_format else self.settings.warm_threshold or effect, stored
+
+    def describe(self, result: CellResult, rows: Sequence[Row]) -> None:
+        least = self.settings.hit_share
+        for name, side in ((result.arm, "arm"), (result.reference, "reference")):
+            seen = [each for row in rows if (each := getattr(row, side))]
+            shares = [each.metrics["hit share"] for each in seen if "hit share" in each.metrics]
+            if seen and not shares:
+                result.notes.append(f"UNCHECKED: {name} has prefix caching off, so it was not warm")
+            elif shares:
+                share = 100 * fmean(shares)
+                result.figures.append(Figure(name=f"prefix hit by {name}", value=share, unit="%"))
+            if shares and side == "arm":
+                what = f"repeats under {least:.0%} cached"
+                most = int(self.settings.tail * len(shares))
+                misses = sum(share < least for share in shares)
+                result.checks.append(counted("hit", what, misses, most, len(shares)))

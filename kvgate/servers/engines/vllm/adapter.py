@@ -6,8 +6,9 @@ from kvgate.profiles.schema import Arm
 from kvgate.servers.chunks import ChunkRecords, IterationLog
 from kvgate.servers.dialect import Body, Dialect
 from kvgate.servers.endpoint import Endpoint
-from kvgate.servers.engines.base import Amendment, Engine, flag_name, options
+from kvgate.servers.engines.base import Amendment, flag_name, options
 from kvgate.servers.engines.vllm import evidence
+from kvgate.servers.engines.vllm.sharing import Sharing
 from kvgate.servers.installation import Installation
 from kvgate.servers.logs import ServerLog
 from kvgate.servers.needs import Needs
@@ -25,6 +26,7 @@ _OPTIONAL_FLAGS = {
     r"|trace replay requires Model Runner V2",
 }
 _CHUNK_FLOOR = re.compile(r"block_size \((\d+)\) must be <= max_num_batched_tokens")
+_TIER_FLAG = re.compile(r"--kv[-_]offloading[-_]size|OffloadingConnector|LMCache")
 _PLUGIN_FORMATS = ("int2_kivi", "int4_kivi", "int8_kivi")
 
 
@@ -39,7 +41,7 @@ class DataParallel(Dialect):
         return self._pin if body.get("stream") or "cache_salt" in body else {}
 
 
-class Vllm(Engine):
+class Vllm(Sharing):
     """The adapter for vLLM and its forks."""
 
     package = "vllm"
@@ -51,6 +53,7 @@ class Vllm(Engine):
     chunk_flags = ("--max-num-batched-tokens",)
     no_prefix_cache_flag = "--no-enable-prefix-caching"
     forces_decoding = True
+    shows_pressure = True
     formats = _COMMON_FORMATS.split()
     executable = ["vllm"]
 
@@ -78,7 +81,7 @@ class Vllm(Engine):
         return IterationLog(log) if arm.chunk_size else ChunkRecords()
 
     def environment(self, needs: Needs) -> dict[str, str]:
-        hooks = ["report_layers"]
+        hooks = ["report_layers", "share_gpu"]
         if needs.forced_decoding:
             hooks += ["force_in_v1_runner", "force_in_v2_runner"]
         if needs.chunk_times:
@@ -123,8 +126,8 @@ class Vllm(Engine):
         ranks = {int(name) for name in names if name.isdecimal()}
         return DataParallel(min(ranks)) if len(ranks) > 1 else Dialect()
 
-    def needs_gpu(self, arm: Arm) -> bool:
-        return not any(name.startswith("VLLM_CPU_") for name in arm.env)
+    def offloads(self, arm: Arm) -> bool:
+        return any(map(_TIER_FLAG.search, arm.args))
 
     def survey(self, arm: Arm, command: list[str], env: dict[str, str]) -> Installation:
         found = super().survey(arm, command, env)

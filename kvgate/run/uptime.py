@@ -1,0 +1,64 @@
+"""Two arms that both slow down as they serve keep their ratio. So each is held against itself."""
+
+import asyncio
+from statistics import median
+from typing import Any
+
+from kvgate.core import CheckResult
+from kvgate.servers import Client
+from kvgate.stats.verdict import Verdict
+from kvgate.workloads.timing.streams import Streamed, timed
+
+_LONGEST_PROMPT = 1024
+_TOKENS = 8
+_FIRST_SAMPLES = 3
+# Other work on the machine passes, and a server that has slowed stays slow.
+_PAUSES_S = (0, 0, 0, 0.1, 0.2, 0.4, 0.8, 1.6)
+_JITTER_S = 0.005
+_PARTS = ("TTFT", "decoding")
+
+
+class Uptime:
+    """One start's times for one shape, at first contact and now."""
+
+    def __init__(self, shape: Streamed[Any], threshold: float) -> None:
+        self._shape = shape
+        self._threshold = threshold
+        self._first: list[float] = []
+
+    async def meet(self, client: Client) -> None:
+        await self._sample(client)  # it warms the shape up
+        samples = [await self._sample(client) for _ in range(_FIRST_SAMPLES)]
+        self._first = [max(median(part), _JITTER_S) for part in zip(*samples, strict=True)]
+
+    async def check(self, client: Client) -> CheckResult:
+        """It is red only if even the quickest of several samples is too slow."""
+        limits = [first * (1 + self._threshold) + _JITTER_S for first in self._first]
+        samples = []
+        for pause in _PAUSES_S:
+            await asyncio.sleep(pause)
+            samples.append(await self._sample(client))
+            now = [min(part) for part in zip(*samples, strict=True)]
+            part = max(range(len(_PARTS)), key=lambda n: now[n] / limits[n])
+            if now[part] <= limits[part]:
+                break
+        return CheckResult(
+            name="uptime",
+            against=f"{client.name} at first contact",
+            slice=f"{_PARTS[part]} with uptime",
+            unit="percent",
+            verdict=Verdict.PASS if now[part] <= limits[part] else Verdict.FAIL,
+            items=len(samples),
+            difference=now[part] / self._first[part] - 1,
+            sampled=False,
+            margin=self._threshold,
+            arm_value=now[part],
+            other_value=self._first[part],
+            value_unit="s",
+        )
+
+    async def _sample(self, client: Client) -> tuple[float, float]:
+        shape = self._shape
+        length = min(shape.length, _LONGEST_PROMPT) - _TOKENS
+        reply = await timed(client, shape.unseen(shape.tokens(shape.random(0), length)), _TOKENS)
+        return reply.token_times[0], reply.frame_times[-1] - reply.token_times[0]

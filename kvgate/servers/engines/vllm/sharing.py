@@ -1,0 +1,74 @@
+"""How two vLLM servers share a device: side by side, or with one of them asleep."""
+
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from kvgate.core import Model, hardware, one_line
+from kvgate.profiles.schema import Arm
+from kvgate.servers.endpoint import Endpoint
+from kvgate.servers.engines.base import Engine, flag_value, host_share
+from kvgate.servers.start import Start
+
+_GIB = 2**30
+_CPU_POOL = "VLLM_CPU_KVCACHE_SPACE"
+_WEIGHTS = re.compile(r"Model loading took ([\d.]+) GiB")
+# Pinned memory is handed out in powers of two, and both arms keep theirs.
+_HOST_COPIES = 2
+_HOOK_LINE = "kvgate: this start shares the GPU"
+
+
+class Sharing(Engine):
+    """The part of vLLM's adapter that is about memory."""
+
+    def needs_gpu(self, arm: Arm) -> bool:
+        return not any(name.startswith("VLLM_CPU_") for name in arm.env)
+
+    def _on_gpu(self, arm: Arm) -> bool:
+        return self.needs_gpu(arm) and hardware.has_gpu()
+
+    def memory_share(self, arm: Arm, model: Model) -> float | None:
+        with suppress(KeyError, ValueError):
+            if not self.needs_gpu(arm):
+                return host_share(model, float(arm.env[_CPU_POOL]) * _GIB)
+            if flag_value(arm.args, "--kv-cache-memory-bytes") is None:  # it overrides the share
+                return float(flag_value(arm.args, "--gpu-memory-utilization") or "")
+        return None
+
+    def starts_at_once(self, arm: Arm) -> bool:
+        return self._on_gpu(arm) or _CPU_POOL in arm.env
+
+    def may_sleep(self, arm: Arm) -> bool:
+        return self._on_gpu(arm)
+
+    def start_settings(
+        self, arm: Arm, start: Start, turn: Path
+    ) -> tuple[list[str], dict[str, str]]:
+        env = {"VLLM_SERVER_DEV_MODE": "1"} if start.sleeps else {}
+        if self._on_gpu(arm) and (start.waits or start.beside):
+            env["KVGATE_TURN"] = str(turn) if start.waits else "now"
+        return ["--enable-sleep-mode"] * start.sleeps, env
+
+    def kept_to(self, arm: Arm, start: Start, log: str) -> bool:
+        return _HOOK_LINE in log or not (self._on_gpu(arm) and (start.waits or start.beside))
+
+    def sleep(self, arm: Arm, endpoint: Endpoint, log: str) -> str | None:
+        gpus = flag_value(arm.args, "--tensor-parallel-size") or flag_value(arm.args, "-tp") or ""
+        weights = max(map(float, _WEIGHTS.findall(log)), default=0) * _GIB
+        weights *= int(gpus) if gpus.isdecimal() else 1
+        free = min(psutil.virtual_memory().available, hardware.memory() / 2)
+        if _HOST_COPIES * weights > free:
+            return f"the host has too little memory for {weights / _GIB:.0f} GiB of weights"
+        return _switch(arm, endpoint, "/sleep?level=1", asleep=True)
+
+    def wake(self, arm: Arm, endpoint: Endpoint) -> str | None:
+        return _switch(arm, endpoint, "/wake_up", asleep=False)
+
+
+def _switch(arm: Arm, endpoint: Endpoint, route: str, *, asleep: bool) -> str | None:
+    status, text = endpoint.post(route, timeout=arm.request_timeout)
+    if status == 200 and endpoint.get_json("/is_sleeping").get("is_sleeping") is asleep:
+        return None
+    return f"{route} had no effect (HTTP {status}: {one_line(text, 100)})"

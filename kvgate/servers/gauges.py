@@ -1,0 +1,51 @@
+"""What an engine's metrics show of the pressure on its KV pool."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+
+from prometheus_client.parser import text_string_to_metric_families
+
+_NAMES = {
+    "vllm:kv_cache_usage_perc": "usage",
+    "vllm:num_requests_running": "running",
+    "vllm:num_requests_waiting": "waiting",
+    "vllm:num_preemptions_total": "preemptions",
+    "vllm:request_success_total": "finished",
+    "vllm:prefix_cache_hits_total": "pool_hits",
+    "vllm:external_prefix_cache_queries_total": "tier_queries",
+    "vllm:external_prefix_cache_hits_total": "tier_hits",
+}
+_TIER = re.compile(r'kv_offloading_size="\d')
+
+
+@dataclass(frozen=True)
+class Gauges:
+    """Counts are over all data-parallel ranks, and hits are in tokens."""
+
+    usage: float
+    """The share of the fullest rank's pool that live requests hold."""
+    running: float = 0
+    waiting: float = 0
+    preemptions: float = 0
+    finished: float = 0
+    pool_hits: float = 0
+    tier_queries: float = 0
+    tier_hits: float = 0
+    """Those that an offloading tier served."""
+    has_tier: bool = False
+
+
+def read_gauges(metrics: str) -> Gauges | None:
+    """Return None if they do not show how full the pool is."""
+    lines = [line for line in metrics.splitlines() if line.startswith(tuple(_NAMES))]
+    values = defaultdict(list)
+    try:
+        for family in text_string_to_metric_families("\n".join(lines)):
+            for sample in (each for each in family.samples if each.name in _NAMES):
+                values[_NAMES[sample.name]].append(sample.value)
+    except ValueError:
+        return None
+    usage = values.pop("usage", None)
+    counts = {name: sum(each) for name, each in values.items()}
+    return Gauges(max(usage), **counts, has_tier=bool(_TIER.search(metrics))) if usage else None

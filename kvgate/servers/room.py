@@ -1,0 +1,30 @@
+"""Which servers fit on the machine at once, and which can make way without stopping."""
+
+from collections.abc import Iterable
+
+from kvgate.core import Model
+from kvgate.profiles.schema import Arm
+from kvgate.servers.engines import ENGINES
+
+# Each server also holds a CUDA context and its graphs, outside of its share.
+_USABLE = 0.92
+
+
+def fit_together(arms: Iterable[Arm], model: Model, together: bool | None) -> bool:
+    """`together` is the profile's word on it, which stands."""
+    launched = [arm for arm in arms if arm.url is None]
+    if len(launched) < 2 or together is not None:
+        return len(launched) < 2 or bool(together)
+    shares = [(arm, ENGINES[arm.engine].memory_share(arm, model) or 1) for arm in launched]
+    rivals = [[share for other, share in shares if _overlap(arm, other)] for arm in launched]
+    return all(len(each) == 1 or sum(each) <= _USABLE for each in rivals)
+
+
+def can_swap(arms: Iterable[Arm], together: bool | None) -> bool:
+    return together is None and all(ENGINES[arm.engine].may_sleep(arm) for arm in arms)
+
+
+def _overlap(arm: Arm, other: Arm) -> bool:
+    """An arm that names no GPU may be on any."""
+    ours, theirs = (each.env.get("CUDA_VISIBLE_DEVICES") for each in (arm, other))
+    return not (ours and theirs) or not set(ours.split(",")).isdisjoint(theirs.split(","))

@@ -1,0 +1,1 @@
+"""Goodput and the slowest requests, under seeded arrivals."""

@@ -1,0 +1,72 @@
+"""The scripted server's paged pool: it admits, grows and preempts requests, as vLLM's does."""
+
+import threading
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+
+@dataclass(eq=False)
+class Seat:
+    tokens: int
+    preempted: bool = False
+    crowded: bool = False
+    """The pool was nearly full while it ran."""
+
+
+class ScriptedPool:
+    def __init__(self, script, capacity):
+        self.script, self.capacity = script, capacity
+        self.changed = threading.Condition()
+        self.running, self.waiting = [], 0
+        self.leaked = self.preemptions = self.finished = self.pool_hits = self.tier_hits = 0
+
+    @property
+    def used(self):
+        return self.leaked + sum(seat.tokens for seat in self.running)
+
+    @contextmanager
+    def seat(self, tokens):
+        seat = Seat(tokens)
+        with self.changed:
+            self._admit(seat)
+        try:
+            yield seat
+        except GeneratorExit:
+            self.leaked += 16 * bool(self.script.get("leaks"))
+            raise
+        finally:
+            with self.changed:
+                self.running = [other for other in self.running if other is not seat]
+                self.finished += 1
+                self.changed.notify_all()
+
+    def step(self, seat):
+        """Decode a token. The youngest request gives way when the pool is full."""
+        time.sleep(self.script.get("step", 0))
+        with self.changed:
+            if seat not in self.running:
+                self._admit(seat)
+            seat.tokens += 1
+            seat.crowded |= self.used > 0.95 * self.capacity
+            while self.used > self.capacity and not self.script.get("never_preempts"):
+                self.running.pop().preempted = True
+                self.preemptions += 1
+
+    def _admit(self, seat):
+        self.waiting += 1
+        self.changed.wait_for(lambda: self.used + seat.tokens < self.capacity or not self.running)
+        self.waiting -= 1
+        self.running.append(seat)
+
+    def metrics(self):
+        values = {
+            "kv_cache_usage_perc": min(1, self.used / self.capacity),
+            "num_requests_running": len(self.running),
+            "num_requests_waiting": self.waiting,
+            "num_preemptions_total": self.preemptions,
+            "request_success_total": self.finished,
+            "prefix_cache_hits_total": self.pool_hits,
+            "external_prefix_cache_hits_total": self.tier_hits,
+        }
+        return "".join(f'vllm:{name}{{engine="0"}} {value}\n' for name, value in values.items())

@@ -1,0 +1,113 @@
+"""The probes of a full pool and of the first batch, on a scripted server with a paged pool."""
+
+import pytest
+from project import scripted
+
+TABLE = {"length": 400, "margin": 0.3, "items": 40, "burst": 3, "small_chunk": 64}
+PAGED = {"paged": True, "capacity": 20_000, "pool": 20_000, "context": 16_000, "step": 0.001}
+HEALTHY = PAGED | {"forces": "processor"}
+
+
+@pytest.fixture
+def probe(project, serve):
+    def run(name, **script):
+        project.profile(needle=False, integrity=TABLE | {"probes": [name]})
+        return project.run(f"--kv-url={serve('fp8', **HEALTHY | script).url}")
+
+    return run
+
+
+def figures(run):
+    return {figure["name"]: figure["value"] for figure in run.cell["figures"]}
+
+
+@pytest.mark.parametrize(
+    ("name", "script", "proof"),
+    [
+        ("preemption", {}, "preemptions"),
+        ("cancel", {}, "held before the cancelling"),
+        ("offload", {"tier": "sound"}, "served by the tier"),
+    ],
+)
+def test_a_healthy_server_passes_and_the_condition_is_attested(probe, name, script, proof):
+    run = probe(name, **script)
+    assert (run.verdicts, "UNCHECKED" in run.text) == (["pass"], False), run.text
+    assert figures(run)[proof] > 0
+
+
+@pytest.mark.parametrize(
+    ("name", "script", "check"),
+    [
+        ("preemption", {"breaks": "ends_early"}, "whole"),
+        ("preemption", {"breaks": "ends_early", "forces": None}, "whole"),
+        ("preemption", {"breaks": "crowded"}, "effect"),
+        ("preemption", {"breaks": "resumed"}, "effect"),
+        ("cancel", {"leaks": True}, "release"),
+        ("offload", {"tier": "corrupt"}, "effect"),
+        ("offload", {"tier": "deaf"}, "hit"),
+        ("first", {"breaks": "first"}, "effect"),
+    ],
+)
+def test_each_fault_is_red(probe, monkeypatch, name, script, check):
+    monkeypatch.setattr("kvgate.workloads.integrity.filling._IDLE_S", 0.5)
+    run = probe(name, **script)
+    assert (run.verdicts, run.checks[check]["verdict"]) == (["fail"], "fail"), run.text
+
+
+@pytest.mark.parametrize(
+    ("name", "script", "cause"),
+    [
+        ("preemption", {"never_preempts": True}, "had 0 preemptions"),
+        ("preemption", {"paged": False}, "does not show how full its pool is"),
+        ("cancel", {"paged": False}, "does not show how full its pool is"),
+        ("offload", {}, "shows no offloading tier"),
+        ("offload", {"tier": "sound", "pool": 10**7}, "keeps its prompts in the pool"),
+        ("first", {"loss": 1}, "does no better later"),
+    ],
+)
+def test_a_condition_that_did_not_arise_is_an_error(probe, name, script, cause):
+    probe(name, **script).assert_error(cause)
+
+
+def test_with_no_forced_decoding_the_run_says_what_was_left(probe):
+    run = probe("preemption", forces=None)
+    assert (run.verdicts, "its answers came before its preemptions" in run.text) == (["pass"], True)
+
+
+def test_a_url_that_has_served_cannot_show_its_first_batch(project, serve):
+    project.profile(needle=False, integrity=TABLE | {"probes": ["first"]})
+    flag = f"--kv-url={serve('fp8', **HEALTHY).url}"
+    assert ["had served no batch" in project.run(flag).text for _ in range(2)] == [False, True]
+
+
+def test_the_first_batch_is_checked_though_another_gate_starts_the_server(project):
+    project.pytester.makepyfile(
+        test_a="""
+        import pytest
+        from kvgate import Needle
+
+        @pytest.mark.kv_gate(workload=Needle)
+        def test_early(kv_cell): kv_cell.measure()
+        """
+    )
+    arms = {"fp8": scripted(breaks="first")}
+    project.profile(integrity=TABLE | {"probes": ["first"]}, arms=arms)
+    run = project.run("test_a.py", "tests_quality/test_integrity.py")
+    assert [(c["cell"], c["verdict"]) for c in run.cells][1] == ("integrity-first", "fail")
+
+
+def test_a_wrap_sees_past_an_offloading_tier(probe):
+    assert probe("wrap", tier="sound").verdicts == ["pass"]
+
+
+def test_only_version_2_has_them_unasked_and_a_tier_is_found_by_itself(project, serve):
+    picked = "-k", "first or cancel or offload or warm"
+    project.profile(needle=False, integrity=TABLE)
+    run = project.run(*picked, f"--kv-url={serve('fp8', **HEALTHY).url}")
+    assert (len(run.cells), "lacks integrity-cancel" in run.text) == (1, True)
+    project.profile(version=2, needle=False, integrity=TABLE)
+    run = project.run("-k", "offload", f"--kv-url={serve('fp8', **HEALTHY).url}")
+    assert (run.verdicts, "shows no offloading tier to test" in run.text) == (["pass"], True)
+    run = project.run("-k", "offload", f"--kv-url={serve('fp8', tier='deaf', **HEALTHY).url}")
+    assert run.verdicts == ["fail"]
+    assert "not run: integrity-offload, since no flag" in project.run("-k", "offload or warm").text
