@@ -116,6 +116,24 @@ class Device:
             seen = self.recording(plan, plan.arm).observations[item_id]
             yield seen, self.reference_of(plan, item_id)
 
+    def borrowed_pairs(self, plan: CellPlan) -> Iterator[Pair]:
+        """Yield what a sibling cell has just measured, if its two sides were interleaved."""
+        name = plan.workload.sibling
+        specs = [s for s in self._specs if (s.arm.key, s.workload.name) == (plan.arm.key, name)]
+        if not specs or specs[0] in self.waiting or len(plan.sides) < 2:
+            return
+        reference, arm = (self.recording(specs[0], side) for side in plan.sides)
+        self.recording(plan, plan.reference).attestation = reference.attestation
+        self.recording(plan, plan.arm).attestation = arm.attestation
+        for index in range(plan.workload.budget):
+            item_id = specs[0].workload.item_id(index)
+            if not (item_id in arm.observations and item_id in reference.observations):
+                return
+            yield (
+                plan.workload.from_sibling(index, arm.observations[item_id]),
+                plan.workload.from_sibling(index, reference.observations[item_id]),
+            )
+
     def attested(self, plan: CellPlan) -> tuple[Attestation | None, Attestation | None]:
         """Return what the arm runs, and what its reference runs or ran."""
         theirs = self.recording(plan, plan.reference).attestation if plan.has_reference else None

@@ -61,6 +61,14 @@ class Workload(Scheduled, ABC, Generic[S]):
         """Cells of one name share a server's observations only if this is equal too."""
         return ""
 
+    @property
+    def sibling(self) -> str | None:
+        """The name of a cell whose samples serve this one too, through `from_sibling`."""
+        return None
+
+    def from_sibling(self, index: int, seen: Observation) -> Observation:
+        raise NotImplementedError
+
     def change_method(self, rows: Sequence[Row]) -> bool:
         """Move to another `method` if these rows show the need. The cell then starts again."""
         return False

@@ -11,6 +11,7 @@ class Paired:
             # Another cell's samples were not interleaved with ours.
             for arm in plan.sides:
                 device.recording(plan, arm).observations.clear()
+            evaluation.add_all(device.borrowed_pairs(plan))
         budget = plan.workload.budget
         while not evaluation.done:
             start = len(evaluation.rows)

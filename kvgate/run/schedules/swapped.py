@@ -14,6 +14,7 @@ class Swapped:
     def run(self, plan: CellPlan, device: Device, evaluation: Evaluation) -> None:
         for arm in plan.sides:  # another cell's samples were not interleaved with ours
             device.recording(plan, arm).observations.clear()
+        evaluation.add_all(device.borrowed_pairs(plan))
         device.start_ahead(plan.sides[::-1])
         sides = list(plan.sides)
         while not evaluation.done:

@@ -3,11 +3,10 @@
 from collections.abc import Iterable
 
 from kvgate.core import Model
-from kvgate.workloads.integrity import first, pressure, probes
+from kvgate.workloads.integrity import cancel, first, offload, preemption, probes
 from kvgate.workloads.integrity.base import IntegritySettings, Probe
 
 _PROBES: dict[str, type[Probe]] = {
-    "first": first.FirstBatch,
     "warm": probes.Warm,
     "boundaries": probes.Boundaries,
     "bursts": probes.Bursts,
@@ -15,9 +14,10 @@ _PROBES: dict[str, type[Probe]] = {
     "wrap": probes.Wrap,
     "long": probes.Long,
     "chunks": probes.Chunks,
-    "preemption": pressure.Preemption,
-    "cancel": pressure.Cancel,
-    "offload": pressure.Offload,
+    "first": first.FirstBatch,
+    "preemption": preemption.Preemption,
+    "cancel": cancel.Cancel,
+    "offload": offload.Offload,
 }
 _SINCE_VERSION_2 = {"first", "preemption", "cancel", "offload"}
 

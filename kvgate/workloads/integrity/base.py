@@ -18,8 +18,8 @@ REPLY_TOKENS = 10
 # Any two prompts open alike for a few tokens, which an engine with pages of one token reuses.
 _SHARED_OPENING = 12
 ProbeName = Literal[
-    "first", "warm", "boundaries", "bursts", "isolation", "wrap", "long", "chunks",
-    "preemption", "cancel", "offload",
+    "warm", "boundaries", "bursts", "isolation", "wrap", "long", "chunks",
+    "first", "preemption", "cancel", "offload",
 ]  # fmt: skip
 
 

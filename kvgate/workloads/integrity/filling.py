@@ -44,14 +44,15 @@ class Filler:
     def prompt(self, key: object, length: int) -> list[int]:
         return random.Random(f"{self._seed}/{key}").choices(self._vocabulary, k=length)
 
-    async def hold(self, holders: AsyncExitStack, room: int) -> None:
+    async def hold(self, holders: AsyncExitStack, room: int) -> Gauges:
         """Keep all of the pool but `room` tokens in use, until `holders` closes."""
         client = self._client
         for number in range(_MOST_HOLDERS):
-            free = (1 - (await gauges(client)).usage) * self.pool
+            found = await gauges(client)
+            free = (1 - found.usage) * self.pool
             length = min(int(free) - room, self._longest)
             if length < (client.attestation.block_size or 1) + room // 20:
-                return
+                return found
             # The same prompts each time, so that all but the first filling is cached.
             prompt = self.prompt(number, self._longest)[:length]
             await holders.enter_async_context(client.holding(prompt, self.context - length))

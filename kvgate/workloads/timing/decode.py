@@ -54,10 +54,15 @@ class Decode(TimingWorkload[DecodeSettings]):
         return Item(self.item_id(index), self.tokens(self.random(0), self.length))
 
     async def ask(self, client: Client, item: Item, reference: Observation | None) -> Observation:
-        seconds = max(fmean(await self.gaps(client, item)), _ALL_AT_ONCE_S)
-        return item.observed(seconds, metrics={"time per token": seconds})
+        gaps = await self._gaps(client, item)
+        times = {"time per token": fmean(gaps), "slowest gaps": slowest(gaps)}
+        metrics = {name: max(seconds, _ALL_AT_ONCE_S) for name, seconds in times.items()}
+        return self.observed(item, metrics)
 
-    async def gaps(self, client: Client, item: Item) -> list[float]:
+    def observed(self, item: Item, metrics: dict[str, float]) -> Observation:
+        return item.observed(metrics[next(iter(self.metrics))], metrics=metrics)
+
+    async def _gaps(self, client: Client, item: Item) -> list[float]:
         count = self.settings.tokens
         counted = _COUNTS_IN_EACH_FRAME if _JOINS in client.known else {}
         reply = await timed(client, item.prompt, count, skip_special_tokens=False, **counted)
@@ -80,7 +85,7 @@ class Decode(TimingWorkload[DecodeSettings]):
                 )
 
     def duration(self, seen: Observation) -> float | None:
-        return seen.value * self.settings.tokens
+        return seen.metrics["time per token"] * self.settings.tokens
 
     def identity(self) -> dict[str, Any]:
         return super().identity() | {"tokens": self.settings.tokens}
@@ -91,13 +96,12 @@ class Gaps(Decode):
 
     metrics = {"slowest gaps": "s"}
 
-    async def ask(self, client: Client, item: Item, reference: Observation | None) -> Observation:
-        gaps = await self.gaps(client, item)
-        seconds = max(slowest(gaps), _ALL_AT_ONCE_S)
-        return item.observed(seconds, metrics={"slowest gaps": seconds, "seconds": sum(gaps)})
+    @property
+    def sibling(self) -> str:
+        return f"{self.gate}-{self.length}"
 
-    def duration(self, seen: Observation) -> float | None:
-        return seen.metrics.get("seconds")
+    def from_sibling(self, index: int, seen: Observation) -> Observation:
+        return self.observed(self.item(index), seen.metrics)
 
     def thresholds(self, terms: Terms) -> tuple[float, float]:
         effect, stored = super().thresholds(terms)
