@@ -30,7 +30,7 @@ def released(project, byte_model, monkeypatch):
 
 
 def outcomes(cells):
-    """The tail's alarm is new, and has timing and drift read their whole budget."""
+    """The alarms of the tail and of uptime are new. The first has timing and drift read their whole budget."""
     return [
         (
             cell["cell"],
@@ -38,7 +38,7 @@ def outcomes(cells):
             [
                 (check["name"], check["margin"])
                 for check in cell["checks"]
-                if check["name"] != "tail"
+                if check["name"] not in ("tail", "uptime")
             ],
             cell["gate"] in ("ttft", "drift") or cell["items"],
             sorted(cell["servers"]),

@@ -3,6 +3,8 @@
 import os
 import re
 from collections.abc import Collection, Mapping
+from functools import reduce
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -28,12 +30,19 @@ def read_profile(
 ) -> Profile:
     """The tables of `built_in` gates are checked now, and the others once their gate is known."""
     where = f"profile {path.stem}" if path.parent == finding.BUILT_IN else str(path)
-    written: set[str] = set()
-    data = _read(path, (), written)
+    layers = _read(path, ())
+    written = {key for file, layer in layers if file.parent != finding.BUILT_IN for key in layer}
+    shipped = [layer for file, layer in layers if file.parent == finding.BUILT_IN]
+    data = reduce(_extended, (layer for _, layer in layers))
     custom = _table(data.get("custom", {}), where, "custom")
     namesakes = [gate for gate in LATER_GATES if gate in custom]
     unasked = [gate for gate in LATER_GATES if gate in data and gate not in written]
     lacks = [gate for gate in unasked if data["version"] == 1 and gate not in namesakes]
+    dropped = [gate for gate in built_in if data.get(gate) is False]
+    for layer, gate in product(shipped, lacks + namesakes + dropped):
+        for arm_table in layer.get("arms", {}).values():
+            arm_table.pop(gate, None)
+    data = reduce(_extended, (layer for _, layer in layers))
     for gate in lacks + namesakes:
         data.pop(gate, None)
     built_in = {gate: kind for gate, kind in built_in.items() if gate not in namesakes}
@@ -66,8 +75,8 @@ def read_profile(
     )
 
 
-def _read(path: Path, children: tuple[Path, ...], written: set[str]) -> Toml:
-    """`written` gathers the top-level keys of the user's own files."""
+def _read(path: Path, children: tuple[Path, ...]) -> list[tuple[Path, Toml]]:
+    """Return the files that this one extends, and then itself."""
     if path.resolve() in children:
         raise InputError(f"{path}: 'extends' leads back to this file. Remove the loop.")
     data = files.read_toml(path)
@@ -75,17 +84,18 @@ def _read(path: Path, children: tuple[Path, ...], written: set[str]) -> Toml:
     data.setdefault("name", files.slug(path.stem))
     _anchor_paths(data, path.parent.absolute())
     _anchor_data(data, path.parent.absolute())
-    if path.parent != finding.BUILT_IN:
-        written.update(data)
     parent = data.pop("extends", None)
     if parent is None:
-        return data
+        return [(path, data)]
     if not isinstance(parent, str):
         raise InputError(f"{path}: 'extends' must be the name or path of one profile.")
-    inherited = _read(finding.locate(parent, path.parent), (*children, path.resolve()), written)
-    if "model" in data:
-        inherited.pop("revision", None)
-    return _merged(inherited, data)
+    return [*_read(finding.locate(parent, path.parent), (*children, path.resolve())), (path, data)]
+
+
+def _extended(inherited: Toml, own: Toml) -> Toml:
+    """A revision belongs to its model."""
+    stale = "revision" if "model" in own else None
+    return _merged({key: value for key, value in inherited.items() if key != stale}, own)
 
 
 def _anchor_paths(value: Any, folder: Path, key: str = "") -> Any:

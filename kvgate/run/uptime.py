@@ -15,6 +15,7 @@ _FIRST_SAMPLES = 3
 # Other work on the machine passes, and a server that has slowed stays slow.
 _PAUSES_S = (0, 0, 0, 0.1, 0.2, 0.4, 0.8, 1.6)
 _JITTER_S = 0.005
+_LEAST_S = 1e-6
 _PARTS = ("TTFT", "decoding")
 
 
@@ -29,11 +30,13 @@ class Uptime:
     async def meet(self, client: Client) -> None:
         await self._sample(client)  # it warms the shape up
         samples = [await self._sample(client) for _ in range(_FIRST_SAMPLES)]
-        self._first = [max(median(part), _JITTER_S) for part in zip(*samples, strict=True)]
+        self._first = [max(median(part), _LEAST_S) for part in zip(*samples, strict=True)]
 
     async def check(self, client: Client) -> CheckResult:
         """It is red only if even the quickest of several samples is too slow."""
-        limits = [first * (1 + self._threshold) + _JITTER_S for first in self._first]
+        limits = [
+            max(first, _JITTER_S) * (1 + self._threshold) + _JITTER_S for first in self._first
+        ]
         samples = []
         for pause in _PAUSES_S:
             await asyncio.sleep(pause)

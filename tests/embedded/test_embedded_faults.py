@@ -118,6 +118,18 @@ def test_which_passes_are_slowed(pair, prompt, monkeypatch, fault, slowed):
     assert [seconds > 0 for seconds in sleeps] == slowed
 
 
+def test_slow_gaps_stalls_one_step_in_16(pair, prompt, monkeypatch):
+    broken, sleeps = pair("slow-gaps")[1], []
+    monkeypatch.setattr("kvgate.embedded.faults.slow.time.sleep", sleeps.append)
+    run(broken, prompt(50), steps=33)
+    assert len(sleeps) == 2
+
+
+def test_first_batch_spares_every_later_one(pair, prompt):
+    engines = pair("first-batch", prefix_cache=False)
+    assert [differs(engines, prompt(200)) for _ in range(2)] == [True, False]
+
+
 def test_faults_that_only_some_prompts_meet(pair, prompt, monkeypatch):
     engines = pair("some-prompts", prefix_cache=False)
     prompts = [[*prompt(199), last] for last in range(10, 15)]

@@ -24,7 +24,7 @@ def chunked(project, ours, theirs=(10, 20, 30, 5), **table):
 
 
 def verdicts(run):
-    medians = [check for check in run.cell["checks"] if check["name"] != "tail"]
+    medians = [check for check in run.cell["checks"] if check["name"] not in ("tail", "uptime")]
     return {check["metric"]: check["verdict"] for check in medians}
 
 

@@ -52,6 +52,8 @@ def test_a_stall_fails_though_the_mean_holds(project, urls):
     project.profile(version=2, needle=False, decode=TIMES | {"tokens": 20})
     run = project.run(*urls({"step": 0.003}, step=0.001, stall=0.05))
     assert run.verdicts == ["pass", "fail"], run.text
+    means, gaps = ([row["arm"]["metrics"] for row in cell["rows"]] for cell in run.cells)
+    assert gaps[0] == means[0]  # the second cell took the first one's samples
 
 
 @given(st.lists(st.integers(1, 9), min_size=2, max_size=30), st.booleans())

@@ -47,7 +47,7 @@ def test_a_slow_first_token_fails(project, urls):
 )
 def test_a_sample_that_is_not_proved_cold_and_whole_is_an_error(project, urls, script, cause):
     project.profile(needle=False, ttft=TTFT)
-    project.run(*urls(at=5, **script)).assert_error(cause)
+    project.run(*urls(at=9, **script)).assert_error(cause)
 
 
 @pytest.mark.parametrize(
@@ -109,4 +109,4 @@ def test_no_connection_to_llamacpp_is_reused_after_a_stream(project, serve):
 
 def test_a_hit_is_still_seen_on_a_server_that_omits_zero(project, urls):
     project.profile(needle=False, ttft=TTFT)
-    project.run(*urls(omits_zero=True, fault="warm", at=5)).assert_error("was not cold")
+    project.run(*urls(omits_zero=True, fault="warm", at=9)).assert_error("was not cold")

@@ -5,7 +5,7 @@ from project import REPOSITORY
 
 from kvgate import Drift, Needle
 from kvgate.cli import main
-from kvgate.run.selection import Flags, Selection
+from kvgate.run.selection import Flags, Selection, load_profile
 
 FORGETS_THE_MIDDLE = {"blind_beyond": 0.3, "blind_until": 0.9}
 DRIFT = {"lengths": [64, 96], "positions": 8, "top": 12, "tail": 0.25, "items": 20}
@@ -75,3 +75,16 @@ def test_the_needle_lies_at_every_depth(smol):
     cell = cells("cpu")["needle-depths-512"]
     prompts = [smol.decode(cell.item(index).prompt) for index in range(60)]
     assert {int(8 * text.index("SECRET_") / len(text)) for text in prompts} >= set(range(7))
+
+
+@pytest.mark.parametrize(
+    ("text", "own"),
+    [
+        ("version = 1", None),
+        ("version = 2\nload = false", None),
+        ("version = 1\n[custom.load]\n[arms.int4_kivi.load]\nitems = 9", {"items": 9}),
+    ],
+)
+def test_a_shipped_arms_limits_go_with_their_gate(tmp_path, text, own):
+    (tmp_path / "own.toml").write_text(f'extends = "cpu"\n{text}')
+    assert load_profile(tmp_path / "own.toml").arms["int4_kivi"].gates.get("load") == own

@@ -37,11 +37,13 @@ FAULTS: Mapping[str, Fault] = {
     "chunk-offset": Fault("serving:chunk_offset", "integrity-chunks"),
     "full-block": Fault("serving:full_block", "integrity-boundaries"),
     "early-death": Fault("serving:early_death", "integrity-long", "was killed by SIGKILL"),
+    "first-batch": Fault("serving:first_batch", "integrity-first"),
     "mixed-batch": Fault("reuse:mixed_batch", "integrity-bursts"),
     "prefix-collision": Fault("reuse:prefix_collision", "integrity-isolation"),
     "recycled-blocks": Fault("reuse:recycled_blocks", "integrity-wrap"),
     "no-hits": Fault("reuse:no_hits", "integrity-warm"),
     "slow-decode": Fault("slow:slow_decode", "decode-160"),
+    "slow-gaps": Fault("slow:slow_gaps", "decode-gaps-160"),
     "slow-40": Fault("slow:slow_40", "ttft-128"),
     "spikes": Fault("slow:spikes", "ttft-128"),
     # For a GPU's threshold of 5%. It is within a CPU's, where PASS is the right verdict.

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import signal
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 from transformers import Cache
@@ -12,6 +12,7 @@ from kvgate.embedded.cache import BLOCK_SIZE
 from kvgate.embedded.engine import Engine
 from kvgate.embedded.faults.planting import check_stored, overwrite
 from kvgate.embedded.formats import load_format
+from kvgate.embedded.generation import Job, Step
 
 _USABLE_CONTEXT = 0.75
 
@@ -60,3 +61,22 @@ def early_death(engine: Engine) -> None:
         return forward(tokens, position, cache)
 
     engine.model.forward = dying  # type: ignore[method-assign]
+
+
+def first_batch(engine: Engine) -> None:
+    """The requests that arrive before any has ended have their values stored a block off."""
+    check_stored(engine)
+    generate, keep = engine.generate, engine.keep_prefix
+    first: list[Job] = []
+
+    def arrive(job: Job) -> Iterator[Step]:
+        if not any(each.aborted.is_set() for each in first):  # a finished job is aborted too
+            first.append(job)
+        return generate(job)
+
+    def misplacing(job: Job, cache: Cache) -> None:
+        if any(job is each for each in first):
+            overwrite(cache, lambda values: values.roll(BLOCK_SIZE, dims=2))
+        keep(job, cache)
+
+    engine.generate, engine.keep_prefix = arrive, misplacing  # type: ignore[method-assign]

@@ -40,3 +40,17 @@ def spikes(engine: Engine) -> None:
         return logits
 
     engine.model.forward = stalling  # type: ignore[method-assign]
+
+
+def slow_gaps(engine: Engine) -> None:
+    """One decode step in 16 stalls, which leaves the median gap as it was."""
+    forward = engine.model.forward
+
+    def stalling(tokens: Sequence[int], position: int, cache: Cache) -> Tensor:
+        started = time.perf_counter()
+        logits = forward(tokens, position, cache)
+        if len(tokens) == 1 and position % 16 == 4:
+            time.sleep(1.5 * (time.perf_counter() - started))
+        return logits
+
+    engine.model.forward = stalling  # type: ignore[method-assign]
