@@ -30,7 +30,7 @@ def released(project, byte_model, monkeypatch):
 
 
 def outcomes(cells):
-    """The alarms of the tail and of uptime are new. The first has timing and drift read their whole budget."""
+    """Two alarms are new. The tail's has timing and drift read their whole budget."""
     return [
         (
             cell["cell"],

@@ -34,7 +34,7 @@ def test_servers_that_do_not_fit_start_once_and_the_verdict_says_so(project):
         {"first chunk": "pass", "growth": "pass", "chunk sum": "pass"},
         ["auto", "fp8"],
     )
-    assert "the verdict holds for those two starts" in run.text
+    assert "the verdict holds for those starts" in run.text
     times = {figure["name"]: (figure["value"], figure["basis"]) for figure in run.cell["figures"]}
     assert [times[f"chunk {n} of fp8"] for n in (1, 3, 4)] == [(t, "MEASURED") for t in (10, 30, 5)]
 
