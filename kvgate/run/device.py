@@ -47,8 +47,10 @@ class Device:
         """The cells that have not begun, in running order."""
         self.more_starts: dict[CellPlan, int] = {}
         """For a cell that looked slow, the starts of each arm that it came to."""
-        self.uptime: dict[CellPlan, dict[str, CheckResult]] = defaultdict(dict)
-        """The latest check of each server that a timing cell has used."""
+        self.first_look: dict[CellPlan, list[Pair]] = {}
+        """Each cell's samples from before those starts."""
+        self.uptime: dict[CellPlan, dict[Uptime, CheckResult]] = defaultdict(dict)
+        """The latest check of each start that a timing cell has used."""
         self.asking_s: dict[tuple[str, str], float] = defaultdict(float)
         """The time spent on each cell's own requests, by the names of its arm and itself."""
         self.starting_s = 0.0
@@ -208,8 +210,10 @@ class Device:
             return False
 
         if missing and recording.error is None:
+            is_reference = arm.key == plan.reference.key
+            other = (lambda _: None) if is_reference else partial(self.reference_of, plan)
             try:
-                self._dispatch(plan, self.lease(plan, [arm]), missing, lambda _: None, show)
+                self._dispatch(plan, self.lease(plan, [arm]), missing, other, show)
             except MeasurementError as error:
                 recording.error = str(error)
 
@@ -233,7 +237,7 @@ class Device:
         indices = [plan.order[place] for place in items]
         began = time.perf_counter()
         for server in servers:
-            self._begin_uptime(server)
+            self._begin_uptime(server, is_timed=plan.request.timed)
             if server.arm.key == plan.reference.key and plan.workload.wants_reference_contact:
                 self._with_client(server, "warm-up", plan.workload.reference_contact)
         with self._explained():
@@ -241,10 +245,10 @@ class Device:
         for server in servers if plan.request.timed and plan.workload.budget > 1 else ():
             if uptime := self._uptimes.get(server):
                 found = self._with_client(server, "timing it again", uptime.check)
-                self.uptime[plan][server.arm.key] = found
+                self.uptime[plan][uptime] = found
         self.asking_s[plan.arm.name, plan.workload.name] += time.perf_counter() - began
 
-    def _begin_uptime(self, server: Server) -> None:
+    def _begin_uptime(self, server: Server, *, is_timed: bool) -> None:
         shapes = [
             spec.workload
             for spec in self._specs
@@ -254,8 +258,9 @@ class Device:
         if shapes and server not in self._uptimes:
             shape = min(shapes, key=lambda each: each.length)
             uptime = Uptime(shape, self.selection.profile.uptime_threshold)
-            self._with_client(server, "first contact", uptime.meet)
-            self._uptimes[server] = uptime
+            meet = uptime.meet if is_timed else uptime.try_to_meet
+            if self._with_client(server, "first contact", meet):
+                self._uptimes[server] = uptime
 
     def _with_client(self, server: Server, what: str, ask: Callable[[Client], Awaitable[T]]) -> T:
         async def asked() -> T:

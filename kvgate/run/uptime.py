@@ -5,9 +5,9 @@ from statistics import median
 from typing import Any
 
 from kvgate.core import CheckResult
-from kvgate.servers import Client
+from kvgate.servers import Client, RequestError
 from kvgate.stats.verdict import Verdict
-from kvgate.workloads.timing.streams import Streamed, timed
+from kvgate.workloads.timing.streams import Streamed, naming_the_vocabulary
 
 _LONGEST_PROMPT = 1024
 _TOKENS = 8
@@ -27,10 +27,20 @@ class Uptime:
         self._threshold = threshold
         self._first: list[float] = []
 
-    async def meet(self, client: Client) -> None:
+    async def try_to_meet(self, client: Client) -> bool:
+        """A shape that the server refuses is the error of the timing cells alone."""
+        try:
+            return await self.meet(client)
+        except RequestError as error:
+            if error.refused:
+                return False
+            raise
+
+    async def meet(self, client: Client) -> bool:
         await self._sample(client)  # it warms the shape up
         samples = [await self._sample(client) for _ in range(_FIRST_SAMPLES)]
         self._first = [max(median(part), _LEAST_S) for part in zip(*samples, strict=True)]
+        return True
 
     async def check(self, client: Client) -> CheckResult:
         """It is red only if even the quickest of several samples is too slow."""
@@ -63,5 +73,7 @@ class Uptime:
     async def _sample(self, client: Client) -> tuple[float, float]:
         shape = self._shape
         length = min(shape.length, _LONGEST_PROMPT) - _TOKENS
-        reply = await timed(client, shape.unseen(shape.tokens(shape.random(0), length)), _TOKENS)
+        prompt = shape.unseen(shape.tokens(shape.random(0), length))
+        with naming_the_vocabulary():
+            reply = await client.complete(prompt, _TOKENS, stream=True, ignore_eos=True)
         return reply.token_times[0], reply.frame_times[-1] - reply.token_times[0]

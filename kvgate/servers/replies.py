@@ -5,6 +5,7 @@ from typing import Any
 from kvgate.core import one_line
 
 _TOKEN_CHANNELS = ("content", "reasoning", "reasoning_content", "tool_calls")
+_FEWEST_FRAMES = 4
 
 
 class ErrorFrame(Exception):
@@ -39,7 +40,7 @@ class Reply:
     def token_gaps(self) -> list[float]:
         """Return the wait for each token after the first frame's. A frame's tokens share its wait.
 
-        Frames with no count are taken to hold equally many.
+        Frames with no count are taken to hold equally many, unless they are too few to say.
         """
         count = self.completion_tokens or 0
         if len(self.frame_tokens) == len(self.frame_times):
@@ -50,6 +51,10 @@ class Reply:
             times = self.frame_times[-count:]
             if len(times) < count:
                 times = [at for at in times if at >= self.token_times[0]]
+                if times[-1] > self.token_times[-1]:
+                    times.pop()  # it may bring only the finish
+                if len(times) < _FEWEST_FRAMES:
+                    return []
             marks = [(round(count * n / len(times)), at) for n, at in enumerate(times, 1)]
         return [
             (end - start) / (after - before)

@@ -3,6 +3,14 @@
 from kvgate.servers import Client
 from kvgate.servers.engines import ENGINES
 
+_ASSUMED_BLOCK = 128
+
+
+def cacheable(client: Client, length: int) -> int:
+    """Only whole blocks are kept, and the last token is always computed."""
+    block = client.attestation.block_size or min(_ASSUMED_BLOCK, length // 4)
+    return (length - 1) // block * block
+
 
 def reported_hit(client: Client, cached_tokens: int | None, way_out: str) -> int | None:
     """Return None for a server that is meant to have no prefix cache."""

@@ -5,7 +5,7 @@ import math
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from project import REPOSITORY
+from project import REPOSITORY, scripted
 
 from kvgate import Load
 from kvgate.cli import main
@@ -123,3 +123,18 @@ def test_arrivals_are_seeded_and_have_the_stated_rate(index):
 
 
 CELLS = Selection(Flags(profile="cpu"), REPOSITORY, REPOSITORY).cells(Load)
+
+
+def test_two_arms_share_a_full_references_traces_over_several_starts(project):
+    arms = {"auto": scripted(capacity=300, **PACE)}
+    arms |= dict.fromkeys(["fp8", "int4_kivi"], scripted(**PACE))
+    table = LOAD | {"full": True, "items": 6, "threshold": 20.0}
+    project.profile(needle=False, load=table, select=[*arms][1:], timing_starts=2, arms=arms)
+    streams = {row["arm"]["metrics"]["streams"] for c in project.run().cells for row in c["rows"]}
+    assert streams == {5}
+
+
+def test_a_table_with_no_test_is_refused_whatever_other_files_load(project):
+    (project.path / "tests_perf" / "test_load.py").write_text('"""Load it by json.load."""')
+    project.profile(load=LOAD | {"concurrencies": [2]})
+    assert "Run `kvgate init` again" in project.run().text

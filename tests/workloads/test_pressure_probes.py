@@ -1,7 +1,10 @@
 """The probes of a full pool and of the first batch, on a scripted server with a paged pool."""
 
+from contextlib import suppress
+
 import pytest
 from project import scripted
+from scripted_server import Handler
 
 TABLE = {"length": 400, "margin": 0.3, "items": 40, "burst": 3, "small_chunk": 64}
 PAGED = {"paged": True, "capacity": 20_000, "pool": 20_000, "context": 16_000, "step": 0.001}
@@ -45,6 +48,7 @@ def test_a_healthy_server_passes_and_the_condition_is_attested(probe, name, scri
         ("cancel", {"leaks": True}, "release"),
         ("offload", {"tier": "corrupt"}, "effect"),
         ("offload", {"tier": "deaf"}, "hit"),
+        ("offload", {"tier": "sound", "hit_part": 0.05}, "hit"),
         ("first", {"breaks": "first"}, "effect"),
     ],
 )
@@ -67,6 +71,31 @@ def test_each_fault_is_red(probe, monkeypatch, name, script, check):
 )
 def test_a_condition_that_did_not_arise_is_an_error(probe, name, script, cause):
     probe(name, **script).assert_error(cause)
+
+
+def test_requests_that_run_on_to_their_end_are_not_taken_as_cancelled(probe, monkeypatch):
+    stream = Handler.stream
+
+    def heedless(handler, frames):
+        with suppress(OSError):
+            stream(handler, (frame for frame in frames))
+        list(frames)
+
+    monkeypatch.setattr(Handler, "stream", heedless)
+    assert probe("cancel", context=6000).checks["release"]["verdict"] == "fail"
+    assert "may have ended by themselves" in probe("cancel", context=412, step=0.0005).text
+
+
+def test_pool_tokens_beyond_the_pool_do_not_stall_preemption(project, serve):
+    table = TABLE | {"probes": ["preemption"], "pool_tokens": 60_000}
+    project.profile({"request_timeout": 15}, needle=False, integrity=table)
+    assert project.run(f"--kv-url={serve('fp8', **HEALTHY).url}").verdicts == ["pass"]
+
+
+def test_another_engines_url_is_not_asked_for_vllms_metrics(project, serve):
+    project.profile({"engine": "sglang"}, version=2, needle=False, integrity=TABLE)
+    run = project.run("-k", "cancel or warm", f"--kv-url={serve('fp8').url}")
+    assert (run.verdicts, "not run: integrity-cancel" in run.text) == (["pass"], True)
 
 
 def test_with_no_forced_decoding_the_run_says_what_was_left(probe):

@@ -45,7 +45,33 @@ def test_five_tokens_a_frame_are_timed_at_the_default_length(project, urls):
 
 def test_a_reply_in_one_frame_cannot_be_timed(project, urls):
     project.profile(needle=False, decode=TIMES | {"tokens": 8})
-    project.run(*urls(joins=8)).assert_error("sent 8 tokens in one frame")
+    project.run(*urls(joins=8)).assert_error("sent 8 tokens in too few frames")
+
+
+@pytest.mark.parametrize("frames", [["x" * 8, ""], ["x", "x" * 7], ["x", "xx", "x" * 5, ""]])
+def test_a_buffered_reply_has_no_gaps(frames):
+    reply = Reply()
+    for number, text in enumerate(frames):
+        reply.read({"choices": [{"text": text}]}, 1 + number / 1000)
+    reply.read({"choices": [], "usage": {"completion_tokens": 8}}, 2)
+    assert reply.token_gaps() == []
+
+
+def test_a_perfect_hit_passes_though_the_block_size_is_not_shown(project, urls):
+    project.profile(version=2, needle=False, ttft=TIMES | {"warm_length": 512})
+    script = {"prefill": 0.005, "block": 128, "hides": ["/metrics"]}
+    assert project.run("-k", "warm", *urls(script, **script)).checks["hit"]["verdict"] == "pass"
+
+
+@pytest.mark.parametrize("value", [True, 0, 8])
+def test_a_warm_length_that_is_none(project, value):
+    project.profile(version=2, ttft=TIMES | {"warm_length": value})
+    assert "ttft.warm_length: must be a length of 32 or more, or false" in project.run().text
+
+
+def test_a_timing_gates_bad_tokens_leave_accuracy_alone(project, urls):
+    project.profile(ttft=TIMES)
+    assert project.run(*urls({"vocabulary": 300}, vocabulary=300)).verdicts == ["pass", "error"]
 
 
 def test_a_stall_fails_though_the_mean_holds(project, urls):
@@ -56,7 +82,7 @@ def test_a_stall_fails_though_the_mean_holds(project, urls):
     assert gaps[0] == means[0]  # the second cell took the first one's samples
 
 
-@given(st.lists(st.integers(1, 9), min_size=2, max_size=30), st.booleans())
+@given(st.lists(st.integers(1, 9), min_size=4, max_size=30), st.booleans())
 def test_a_steady_stream_has_one_gap_however_it_is_framed(sizes, is_counted):
     sizes = sizes if is_counted else [sizes[0]] * len(sizes)
     reply = Reply()

@@ -22,12 +22,18 @@ class AlternatingStarts:
         if not all(each.observations or each.error for each in recordings):
             plans = [plan, *(p for p in device.plans_ahead() if p.schedule == plan.schedule)]
             self._record(plans, device, range(plan.terms.starts))
-            self._start_more([each for each in plans if _looks_slow(each, device)], device)
+            slow = [each for each in plans if _looks_slow(each, device)]
+            for each in plans:  # another arm's second look takes the reference's samples anew
+                if not any(device.recording(each, arm).error for arm in each.sides):
+                    pairs = device.recorded_pairs(each, range(each.workload.budget))
+                    device.first_look[each] = list(pairs)
+            self._start_more(slow, device)
         device.check_recorded(plan, plan.sides)
         device.check_capacity(plan)
         if starts := device.more_starts.get(plan):
             evaluation.judge = plan.workload.judge(replace(plan.terms, starts=starts, alpha=_NEVER))
-        evaluation.add_all(device.recorded_pairs(plan, range(plan.workload.budget)))
+        first = None if starts else device.first_look.get(plan)
+        evaluation.add_all(first or device.recorded_pairs(plan, range(plan.workload.budget)))
 
     def _start_more(self, plans: list[CellPlan], device: Device) -> None:
         """A few starts can prove a PASS, but no FAIL. New ones take over some of the items.

@@ -1,4 +1,6 @@
 import asyncio
+import math
+import time
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
 
@@ -11,10 +13,12 @@ from kvgate.workloads.integrity.pressure import UnderPressure
 from kvgate.workloads.judges.base import Judge, Terms
 
 _CANCEL_AFTER_S = 0.01
+_PACE_TOKENS = 32
+_LEAST_PATIENCE_S = 2
 
 
 class Cancel(UnderPressure):
-    """Requests are dropped while they wait, prefill and decode."""
+    """Requests are dropped while they decode, and just after they are sent."""
 
     schedule = held_against("the idle pool")
 
@@ -33,7 +37,7 @@ class Cancel(UnderPressure):
         before = await filler.settled(_is_idle)
         if not _is_idle(before):
             raise client.invalid("has other requests running, so no leak could be told. Stop them")
-        length = self.settings.length
+        length = min(self.settings.length, filler.context // 2)
         count = max(1, min(self.settings.burst, filler.pool // (4 * length)))
         prompts = [filler.prompt(number, length) for number in range(2 * count)]
 
@@ -43,6 +47,9 @@ class Cancel(UnderPressure):
         async with AsyncExitStack() as holders:
             await together(map(hold, prompts[:count]))
             during = await filler.settled(lambda now: now.usage > before.usage)
+            began = time.perf_counter()
+            await client.complete(filler.prompt("pace", 1), _PACE_TOKENS, ignore_eos=True)
+            pace = (time.perf_counter() - began) / _PACE_TOKENS
             for prompt in prompts[count:]:
                 late = asyncio.create_task(hold(prompt))
                 await asyncio.sleep(_CANCEL_AFTER_S)
@@ -50,7 +57,13 @@ class Cancel(UnderPressure):
                 await asyncio.gather(late, return_exceptions=True)
         if not (during.running and during.usage > before.usage):
             raise client.invalid("showed no running request that held blocks, so none could leak")
-        after = await filler.settled(lambda now: _is_idle(now) and now.usage <= before.usage)
+        # Requests that ran on to their end would give their blocks back too.
+        patience = pace * (filler.context - length) / 2
+        self._could_end = patience < _LEAST_PATIENCE_S
+        after = await filler.settled(
+            lambda now: _is_idle(now) and now.usage <= before.usage,
+            math.inf if self._could_end else patience,
+        )
         kept = max(round((after.usage - before.usage) * filler.pool), after.running + after.waiting)
         remark = f"{kept:,.0f} tokens of the pool stay in use, by {after.running:g} requests"
         return item.observed(max(kept, 0), remark=remark, metrics={"held": during.usage})
@@ -61,6 +74,11 @@ class Cancel(UnderPressure):
     def describe(self, result: CellResult, rows: Sequence[Row]) -> None:
         held = round(rows[0].arm.metrics["held"] * self.filler.pool)
         result.figures.append(Figure(name="held before the cancelling", value=held, unit="tokens"))
+        if self._could_end:
+            result.notes.append(
+                f"UNCHECKED: the context of {result.arm} is so short that its requests may have "
+                "ended by themselves"
+            )
 
 
 def _is_idle(found: Gauges) -> bool:

@@ -1,6 +1,7 @@
 """Put a KV pool under pressure, and read from the engine's metrics that it is."""
 
 import asyncio
+import math
 import random
 import secrets
 import time
@@ -30,7 +31,7 @@ class Filler:
     """Long prompts whose replies nobody reads."""
 
     def __init__(self, client: Client, pool: int | None, vocabulary: list[int]) -> None:
-        found = pool or client.attestation.kv_capacity_tokens
+        found = client.attestation.kv_capacity_tokens or pool
         if found is None:
             raise client.invalid("does not show its KV capacity. Set integrity.pool_tokens")
         self.pool = found
@@ -71,9 +72,9 @@ class Filler:
 
         await together(work() for _ in range(2))
 
-    async def settled(self, is_done: Callable[[Gauges], bool]) -> Gauges:
+    async def settled(self, is_done: Callable[[Gauges], bool], within: float = math.inf) -> Gauges:
         """Wait for a state, and return the last one seen. Gauges move only as the engine steps."""
-        deadline = time.monotonic() + _IDLE_S
+        deadline = time.monotonic() + min(_IDLE_S, within)
         while True:
             await self._client.complete(self.prompt("step", 1), 1)
             found = await gauges(self._client)

@@ -5,6 +5,7 @@ from kvgate.core import CellResult, Figure, Item, Observation, Row
 from kvgate.profiles.schema import Arm
 from kvgate.servers import Client
 from kvgate.servers.engines import ENGINES
+from kvgate.workloads.hits import cacheable
 from kvgate.workloads.integrity.base import Answer, held_against
 from kvgate.workloads.integrity.filling import gauges
 from kvgate.workloads.integrity.judge import TierJudge
@@ -54,7 +55,7 @@ class Offload(InWaves):
         salt = secrets.token_hex(8)
         controls = await answers()
         for share in WRAP_ROUNDS:
-            await self.filler.push_through(share * self.filler.pool)
+            await self.filler.push_through(share * (self.settings.pool_tokens or self.filler.pool))
             before = await gauges(client)
             again = await answers()
             after = await gauges(client)
@@ -63,12 +64,13 @@ class Offload(InWaves):
         else:
             raise client.invalid("keeps its prompts in the pool. Raise integrity.pool_tokens")
         from_tier = after.tier_hits - before.tier_hits
+        least = cacheable(client, self.length) / 2  # a tier's blocks can be larger than the pool's
         return [
             self.observed(
                 item,
                 answer,
                 control,
-                hit=answer.was_hit and from_tier > 0,
+                hit=min(answer.cached_tokens or 0, from_tier / len(items)) >= least,
                 from_tier=from_tier / len(items),
             )
             for item, answer, control in zip(items, again, controls, strict=True)

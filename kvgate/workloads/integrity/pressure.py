@@ -15,7 +15,7 @@ _USUAL_LENGTH = 512
 
 class UnderPressure(Probe):
     def cannot_run_on(self, arm: Arm) -> str | None:
-        if arm.url or ENGINES[arm.engine].shows_pressure:
+        if ENGINES[arm.engine].shows_pressure or (arm.url and self.is_named):
             return None
         return f"{self.name}, since the {arm.engine} engine does not show how full its pool is"
 

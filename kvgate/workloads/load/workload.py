@@ -131,7 +131,9 @@ class Load(streams.Streamed[LoadSettings]):
         # A request that was preempted can hit its own blocks, so the first one speaks for all.
         streams.proved_cold(client, min(trace.replies, key=lambda r: r.cached_tokens or 0))
         if not any(reply.token_gaps() for reply in trace.replies):
-            raise client.invalid("sent each reply in one frame. Remove any proxy that buffers them")
+            raise client.invalid(
+                "sent each reply in too few frames. Remove any proxy that buffers them"
+            )
         metrics = readings(trace, settings.ttft_limit, settings.gap_limit)
         load = {"streams": self.in_flight} if self.in_flight else {"rate": self.rate}
         return item.observed(metrics[GOODPUT], metrics=metrics | load)
@@ -232,6 +234,7 @@ class FullLoad(Load):
     async def ask(self, client: Client, item: Item, reference: Observation | None) -> Observation:
         if reference:  # it may have been recorded for another arm's cell
             self.in_flight = int(reference.metrics["streams"])
+            await self.warm_up(client)
         seen = await super().ask(client, item, reference)
         peak = {} if self._peak is None else {"fullest": self._peak}
         return seen.model_copy(update={"metrics": seen.metrics | peak})

@@ -66,11 +66,12 @@ class Decode(TimingWorkload[DecodeSettings]):
         count = self.settings.tokens
         counted = _COUNTS_IN_EACH_FRAME if _JOINS in client.known else {}
         reply = await timed(client, item.prompt, count, skip_special_tokens=False, **counted)
-        if len(reply.frame_times) < count:
+        if len(reply.frame_times) < count and not counted:
             client.known.add(_JOINS)
+            return await self._gaps(client, item)
         if not (gaps := reply.token_gaps()):
             raise client.invalid(
-                f"sent {count} tokens in one frame, so they cannot be timed. "
+                f"sent {count} tokens in too few frames to time them. "
                 "Remove any proxy that buffers streams"
             )
         return gaps

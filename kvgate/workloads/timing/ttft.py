@@ -2,12 +2,12 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from kvgate.analysis import context_cap
 from kvgate.core import CellResult, Figure, Item, Model, Observation, Row, Tokens
 from kvgate.servers import Client
-from kvgate.workloads.hits import reported_hit
+from kvgate.workloads.hits import cacheable, reported_hit
 from kvgate.workloads.judges.base import Terms, counted
 from kvgate.workloads.timing.base import TimingSettings, TimingWorkload
 from kvgate.workloads.timing.streams import Threshold, timed
@@ -17,9 +17,16 @@ class TtftSettings(TimingSettings):
     per_arm: ClassVar[tuple[str, ...]] = (*TimingSettings.per_arm, "hit_share", "warm_threshold")
 
     cap: context_cap.CapStudy | None = None
-    warm_length: Annotated[Tokens, Field(ge=32)] | Literal[False] | None = None
+    warm_length: Tokens | Literal[False] | None = None
     warm_threshold: Threshold | None = None
     hit_share: Annotated[float, Field(gt=0, le=1)] = 0.8
+
+    @field_validator("warm_length", mode="before")
+    @classmethod
+    def _length_or_false(cls, value: object) -> object:
+        if value is False or value is None or (type(value) is int and value >= 32):
+            return value
+        raise ValueError("must be a length of 32 or more, or false")
 
 
 class Ttft(TimingWorkload[TtftSettings]):
@@ -88,11 +95,10 @@ class WarmTtft(Ttft):
         return item.observed(reply.token_times[0], metrics=metrics)
 
     def _cacheable(self, client: Client) -> int:
-        """Only whole blocks are kept, and the last token is always computed."""
-        block = client.attestation.block_size or 1
-        if self.length <= block:
-            raise client.invalid(f"has blocks of {block} tokens. Set ttft.warm_length above that")
-        return (self.length - 1) // block * block
+        if tokens := cacheable(client, self.length):
+            return tokens
+        block = client.attestation.block_size
+        raise client.invalid(f"has blocks of {block} tokens. Set ttft.warm_length above that")
 
     def thresholds(self, terms: Terms) -> tuple[float, float]:
         effect, stored = map(self.widened, super().thresholds(terms))
