@@ -17,6 +17,7 @@ _COMMANDS = {
     "ttft": "give a verdict on two arms of cold times to first token, from files",
     "ledger": "hold a Frontier simulator ledger against a real chunk time",
     "report": "turn results into Markdown or one HTML page, with trends over several runs",
+    "diagnose": "find the layer, tensor, phase and position at which an arm goes wrong",
     "selftest": "plant faults in the embedded engine, and show which gate catches each",
 }
 

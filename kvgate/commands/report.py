@@ -2,10 +2,13 @@
 
 import argparse
 import sys
+from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 from kvgate.core import InputError, RunResult, files
-from kvgate.reports.history import read_runs
+from kvgate.core.diagnosis import DIAGNOSIS_FILE, read_diagnosis
+from kvgate.reports.history import read_runs, started
 from kvgate.reports.markdown import render_markdown
 
 
@@ -20,7 +23,7 @@ def run(args: argparse.Namespace) -> int:
     sources = {_real(path): path for path in map(_results_file, args.results)}
     outputs = [
         (_output(name), render)
-        for name, render in ((args.markdown, render_markdown), (args.html, _page))
+        for name, render in ((args.markdown, render_markdown), (args.html, partial(_page, sources)))
         if name is not None
     ]
     taken = set(sources)
@@ -37,10 +40,14 @@ def run(args: argparse.Namespace) -> int:
     return runs[-1].verdict.exit_code
 
 
-def _page(runs: list[RunResult]) -> str:
+def _page(sources: Iterable[Path], runs: list[RunResult]) -> str:
+    """A diagnosis that lies beside the results joins them, if it came after the newest run."""
     from kvgate.reports.page import render_page  # matplotlib is slow to import
 
-    return render_page(runs)
+    paths = [source.with_name(DIAGNOSIS_FILE) for source in sources]
+    found = [read_diagnosis(path) for path in paths if path.is_file()]
+    later = [d for d in found if d.profile == runs[-1].profile and d.started >= started(runs[-1])]
+    return render_page(runs, max(later, key=lambda each: each.started, default=None))
 
 
 def _results_file(name: str) -> Path:

@@ -39,6 +39,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="KV pool budget (default: {cpu} on CPU, {cuda} on CUDA)".format(**DEFAULT_POOL_MIB),
     )
+    add(
+        "--kv-cache-dtype-skip-layers",
+        dest="skip_layers",
+        type=_index,
+        nargs="+",
+        default=(),
+        metavar="N",
+        help="layers to keep in full precision, counted from 0",
+    )
     add("--random-weights", action="store_true", help="seeded weights from config.json, for timing")
     add("--fault", metavar="NAME", help=f"plant a fault, to test a gate: {', '.join(FAULTS)}")
 
@@ -62,4 +71,10 @@ def run(args: argparse.Namespace) -> int:
 def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) == 0:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def _index(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a layer's number")
     return int(text)

@@ -108,6 +108,22 @@ class Model:
         )
         return sum(file.stat().st_size for file in weights if file.exists())
 
+    @cached_property
+    def layer_count(self) -> int:
+        from transformers import AutoConfig
+
+        try:
+            config = AutoConfig.from_pretrained(
+                self.name, revision=self.revision, trust_remote_code=False
+            )
+            return int(config.get_text_config(decoder=True).num_hidden_layers)
+        except Exception as error:  # the hub and transformers raise many unrelated types
+            cause = str(error).strip().partition("\n")[0]
+            raise MeasurementError(
+                f"the config of {self.label} gives no number of layers ({cause}). Use a "
+                "transformers release that knows the model."
+            ) from None
+
     def decode(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
 

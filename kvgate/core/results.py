@@ -44,6 +44,8 @@ class CellResult(Record):
     """The ids of a few rows that went wrong."""
     figures: list[Figure] = Field(default_factory=list)
     rerun: str = ""
+    diagnose: str = ""
+    """The command that looks for the cause of a loss of accuracy."""
     servers: dict[str, Attestation] = Field(default_factory=dict)
     seconds: float = 0.0
     engine_seconds: float = 0.0
@@ -139,6 +141,8 @@ class CellResult(Record):
         rows = {row.arm.id: row for row in self.rows}
         for item_id in self.examples:
             lines += wording.example(rows[item_id], self.arm, self.reference)
+        if self.diagnose and self.verdict is not Verdict.ERROR:
+            lines.append(f"Diagnose: {self.diagnose}")
         return printable("\n".join([*lines, f"Rerun: {self.rerun}"]))
 
 

@@ -114,7 +114,8 @@ class StoredCache(Cache):
 
     @property
     def format_name(self) -> str:
-        return self.layers[0].key_store.format_name
+        names = (layer.key_store.format_name for layer in self.layers)
+        return next((name for name in names if name != "auto"), "auto")
 
     def reusable(self, shared: int, prompt_tokens: int) -> int:
         return min(layer.reusable(shared, prompt_tokens) for layer in self.layers)

@@ -16,6 +16,7 @@ from kvgate.embedded.detokenizer import Detokenizer
 from kvgate.embedded.footprint import bytes_per_token, held_bytes
 from kvgate.embedded.formats import CacheFactory, is_import_path
 from kvgate.embedded.formats.custom import try_out
+from kvgate.embedded.formats.skipping import skipping
 from kvgate.embedded.generation import Chunk, Ending, Job, Step
 from kvgate.embedded.model import Model
 from kvgate.embedded.prefix_cache import PrefixCache
@@ -27,15 +28,15 @@ _LOGPROB_FLOOR = -9999.0  # as in vLLM: JSON has no infinity
 class Engine:
     def __init__(self, model: Model, new_cache: CacheFactory, settings: Settings) -> None:
         self.model = model
-        self.new_cache = new_cache
+        is_custom = is_import_path(settings.kv)
+        self.new_cache = skipping(new_cache, settings.skip_layers, is_custom=is_custom)
         self.settings = settings
         self.served_name = settings.served_name or settings.model
         self.pool_bytes = (settings.pool_mib or DEFAULT_POOL_MIB[model.device.type]) * 2**20
-        cache = new_cache(model.config)
-        is_custom = is_import_path(settings.kv)
+        cache = self.new_cache(model.config)
         with torch.inference_mode():
             if is_custom:
-                try_out(settings.kv, new_cache, model)
+                try_out(settings.kv, self.new_cache, model)
             self.bytes_per_token = bytes_per_token(cache, model.sample_states())
         own_name = getattr(cache, "format_name", type(cache).__name__)
         self.format_name: str = settings.kv if is_custom else own_name

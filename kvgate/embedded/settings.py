@@ -1,5 +1,6 @@
 """What `kvgate serve` was asked for. None means the default for the device or the model."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -21,3 +22,4 @@ class Settings:
     pool_mib: int | None = None
     random_weights: bool = False
     fault: str | None = None
+    skip_layers: Sequence[int] = ()

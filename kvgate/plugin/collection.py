@@ -21,6 +21,7 @@ from kvgate.workloads import WORKLOADS
 from kvgate.workloads.base import Workload
 
 _FIRST_ARM = "_kv_first_arm"
+_SHORTEST_DIAGNOSED = 64
 
 
 def parametrize(metafunc: pytest.Metafunc, selection: Selection) -> None:
@@ -83,7 +84,8 @@ def check_none_lacks_its_test(items: Sequence[pytest.Item], selection: Selection
     for gate in (gate for gate in LATER_GATES if gate in profile.gates):
         home = GATE_FOLDERS[WORKLOADS[gate].schedule.timed]
         is_due = gate not in profile.namesakes and any(folder.name == home for folder in folders)
-        if is_due and not re.search(rf"(?i)(?<![a-z]){gate}(?![a-z])".encode(), source):
+        use = rf"(workload\s*=\s*|class \w+\()(\w+\.)*{WORKLOADS[gate].__name__}\b"
+        if is_due and not re.search(use.encode(), source):
             raise InputError(
                 f"the profile has a [{gate}] table, and {home} has no test_{gate}.py. "
                 f"Run `kvgate init` again, which keeps your files, or set {gate} = false."
@@ -118,6 +120,17 @@ def rerun_command(item: pytest.Item, spec: CellSpec, selection: Selection) -> st
     return _command([f"{path}::{_local_id(item)}"], selection, report=None, **arm)
 
 
+def diagnose_command(spec: CellSpec, selection: Selection) -> str:
+    """It looks at accuracy, so a cell of times has none."""
+    if not spec.needs_tokenizer:
+        return ""
+    length = getattr(spec.workload, "length", 0)
+    lengths = str(length) if length >= _SHORTEST_DIAGNOSED else None
+    unused = dict.fromkeys(["report", "baselines", "items"])
+    typed = _typed(selection, kv=spec.arm.name, lengths=lengths, **unused)
+    return one_line(shlex.join(["kvgate", "diagnose", *typed]))
+
+
 def run_command(config: pytest.Config, selection: Selection) -> str:
     """Return a command for the same cells, whatever the environment chose for this run."""
     is_typed = config.args_source is pytest.Config.ArgsSource.ARGS
@@ -130,9 +143,12 @@ def run_command(config: pytest.Config, selection: Selection) -> str:
 
 
 def _command(words: list[str], selection: Selection, **changes: str | None) -> str:
+    return one_line(shlex.join(["pytest", *words, *_typed(selection, **changes)]))
+
+
+def _typed(selection: Selection, **changes: str | None) -> list[str]:
     flags = asdict(selection.flags) | {"profile": selection.profile_flag} | changes
-    typed = [f"{options.flag_name(name)}={flags[name]}" for name in options.FLAGS if flags[name]]
-    return one_line(shlex.join(["pytest", *words, *typed]))
+    return [f"{options.flag_name(name)}={flags[name]}" for name in options.FLAGS if flags[name]]
 
 
 def _workload(item: pytest.Item) -> type[Workload[Any]] | None:

@@ -43,6 +43,8 @@ class Execution:
     ) -> None:
         reruns = {s: collection.rerun_command(item, s, selection) for item, s in specs.items()}
         measurements = prepare_run(selection, reruns, self._progress)
+        for each in measurements:
+            each.result.diagnose = collection.diagnose_command(each.spec, selection)
         self.notes = notes
         self._arms = [arm.name for arm, _ in selection.pairs]
         for item, measurement in zip(specs, measurements, strict=True):

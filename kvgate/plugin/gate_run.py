@@ -38,6 +38,12 @@ class GateRun:
         )
         if not self._is_worker:
             options.discard_results(config, config.option)
+        if flags.update and config.option.kvgate_bisect:
+            raise _usage(
+                InputError(
+                    "--kv-bisect holds commits against the baselines. Remove --update-baselines."
+                )
+            )
         try:
             self._selection = Selection(flags, config.rootpath, config.invocation_params.dir)
         except InputError as error:

@@ -22,6 +22,8 @@ FLAGS = {
     "baselines": ("DIR", "the baselines folder (default: baselines/ in the root folder)"),
     "report": ("DIR", "write results.json and the server logs here"),
 }
+VERDICT = pytest.StashKey[str]()
+"""That of the whole run, once it has ended."""
 FIXTURES = {"kv_cell", "kv_server", "kv_servers"}
 _INFORMATIONAL = """help version markers collectonly setuponly setupplan showfixtures
 show_fixtures_per_test cacheshow"""
@@ -62,6 +64,12 @@ def add_options(parser: pytest.Parser) -> None:
         dest="kvgate_resume",
         action="store_true",
         help="continue an interrupted run from its journal, and retry its errors",
+    )
+    group.addoption(
+        "--kv-bisect",
+        dest="kvgate_bisect",
+        action="store_true",
+        help="for `git bisect run`: exit 0 for PASS, 1 for FAIL, and 125 for anything else",
     )
 
 
@@ -140,7 +148,8 @@ def is_updating(config: pytest.Config) -> bool:
 
 
 def has_kv_flag(config: pytest.Config) -> bool:
-    return bool(typed_flags(config) or config.option.kvgate_update or config.option.kvgate_resume)
+    given = config.option
+    return any([typed_flags(config), given.kvgate_update, given.kvgate_resume, given.kvgate_bisect])
 
 
 def update_snapshots_too(config: pytest.Config) -> None:

@@ -129,6 +129,7 @@ class Outcome:
             problem = "a test or a worker failed, so some cells may not have run."
         self._run = self._conclude(problem)
         self._write(self._run)
+        self._config.stash[options.VERDICT] = self._run.verdict.value
         keep_timings(self._selection.root, self._run)
         if self._run.verdict is not Verdict.PASS and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED

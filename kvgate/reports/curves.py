@@ -9,6 +9,7 @@ from statistics import median
 from typing import Any
 
 from kvgate.core import CellResult, CheckResult, Observation, RunResult, wording
+from kvgate.core.diagnosis import Diagnosis
 from kvgate.reports import figures, history, outline
 from kvgate.reports.charts import Bounds, Chart, Point, Series
 from kvgate.reports.tradeoffs import Tradeoff
@@ -172,6 +173,20 @@ def _ends(check: CheckResult, scale: float) -> tuple[float, float]:
 def _point(x: float, check: CheckResult, red: bool = False) -> Point:
     scale = _scale(check)
     return Point(x, scale * check.difference, _ends(check, scale) if check.sampled else None, red)
+
+
+def pictures(diagnosis: Diagnosis) -> list[Chart]:
+    """A curve and what is expected of it share a colour."""
+    charts = []
+    for picture in diagnosis.pictures:
+        series = []
+        style = -1
+        for curve in picture.curves:
+            style += not curve.expected
+            points = [Point(x, y) for x, y in curve.points]
+            series.append(Series(curve.name, points, max(style, 0), dashed=curve.expected))
+        charts.append(Chart(picture.title, picture.x_title, picture.y_title, series))
+    return charts
 
 
 def _at_load(axis: str, metric: str, cell: CellResult, seen: Observation) -> dict[float, float]:

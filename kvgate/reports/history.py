@@ -1,5 +1,6 @@
 """Several runs of one profile: their order, each check's trend, and when a cell went red."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -63,6 +64,28 @@ class Streak:
         cell = self.red[-1][1]
         green = _sighting(*self.last_green) if self.last_green else "none of these runs"
         return [cell.cell, cell.arm, str(len(self.red)), _sighting(*self.red[0]), green]
+
+    def bisect_command(self) -> str | None:
+        """Only a FAIL marks a commit as bad, so the first of those is the far end."""
+        failed = [cell for _, cell in self.red if cell.verdict is Verdict.FAIL]
+        bad = (failed or [self.red[0][1]])[0]
+        commits = [_commit(cell) for cell in (bad, self.last_green[1])] if self.last_green else []
+        if len({*commits} - {None}) < 2 or not bad.rerun:
+            return None
+        start = f"git bisect start {commits[0]} {commits[1]}"
+        return f"{start} && git bisect run {bad.rerun} --kv-bisect"
+
+
+def _commit(cell: CellResult) -> str | None:
+    found = outline.attested(cell)[0]
+    commit = (found and found.commit) or ""
+    return commit[:12] if re.fullmatch("[0-9a-f]{7,64}", commit) else None
+
+
+def bisect_commands(runs: Sequence[RunResult]) -> list[str]:
+    """Return one for each pair of commits, by its first cell."""
+    commands = [command for streak in streaks(runs) if (command := streak.bisect_command())]
+    return list({c.partition("&&")[0]: c for c in reversed(commands)}.values())[::-1]
 
 
 def _sighting(run: RunResult, cell: CellResult) -> str:

@@ -53,6 +53,9 @@ def render_markdown(runs: Sequence[RunResult]) -> str:
         *(_evidence(found, run) for found in evidence.evidence(run)),
         _verdicts(run),
         _streaks(runs),
+        _Section(
+            "Find the commit", [f"- {_code(c, _PROSE)}" for c in history.bisect_commands(runs)]
+        ),
         _Section("Findings", [_finding(cell) for cell in outline.findings(run)]),
         _Section("Errors", _errors(run)),
         _Section("Waivers", [_waiver(cell) for cell in outline.waivers(run)]),
@@ -109,7 +112,9 @@ def _streaks(runs: Sequence[RunResult]) -> _Section:
 def _finding(cell: CellResult) -> str:
     lines = [f"- **{figures.verdict_word(cell)}** {_named(cell)}"]
     lines += [f"  - {_code(sentence, _PROSE)}" for sentence in cell.findings]
-    return "\n".join(lines + [f"  - Rerun: {_code(cell.rerun, _PROSE)}"] * bool(cell.rerun))
+    commands = {"Rerun": cell.rerun, "Diagnose": cell.diagnose}
+    lines += [f"  - {name}: {_code(text, _PROSE)}" for name, text in commands.items() if text]
+    return "\n".join(lines)
 
 
 def _errors(run: RunResult) -> list[str]:

@@ -9,22 +9,23 @@ from importlib.resources import files
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from kvgate.core import RunResult, printable
+from kvgate.core.diagnosis import Diagnosis
 from kvgate.reports import curves, depths, evidence, figures, history, outline, tradeoffs
+from kvgate.reports import diagnosis as diagnoses
 from kvgate.reports.changed import changed_replies
 
 _REPLIES = 30
 _REPLY_WIDTH = 400
 
 
-def render_page(runs: Sequence[RunResult]) -> str:
+def render_page(runs: Sequence[RunResult], diagnosis: Diagnosis | None = None) -> str:
     run = runs[-1]
-    css = files("kvgate.reports").joinpath("templates", "page.css").read_text(encoding="utf-8")
     charts = curves.Curves(run)
     formats = tradeoffs.tradeoffs(run)
     replies, changed = changed_replies(run, _REPLIES, _REPLY_WIDTH)
-    return _template().render(
-        css=css,
-        css_hash=base64.b64encode(hashlib.sha256(css.encode()).digest()).decode(),
+    return _template("page.html").render(
+        diagnosis=diagnosis,
+        pictures=curves.pictures(diagnosis) if diagnosis else [],
         run=run,
         runs=runs,
         arms=evidence.evidence(run),
@@ -49,8 +50,14 @@ def render_page(runs: Sequence[RunResult]) -> str:
     )
 
 
+def render_diagnosis_page(diagnosis: Diagnosis) -> str:
+    pictures = curves.pictures(diagnosis)
+    return _template("diagnosis.html").render(diagnosis=diagnosis, pictures=pictures)
+
+
 @cache
-def _template() -> Template:
+def _template(name: str) -> Template:
+    css = files("kvgate.reports").joinpath("templates", "page.css").read_text(encoding="utf-8")
     environment = Environment(
         loader=PackageLoader("kvgate.reports"),
         autoescape=True,
@@ -61,9 +68,16 @@ def _template() -> Template:
         keep_trailing_newline=True,
     )
     environment.globals.update(
-        evidence=evidence, figures=figures, history=history, outline=outline, tradeoffs=tradeoffs
+        evidence=evidence,
+        figures=figures,
+        history=history,
+        outline=outline,
+        tradeoffs=tradeoffs,
+        diagnoses=diagnoses,
+        css=css,
+        css_hash=base64.b64encode(hashlib.sha256(css.encode()).digest()).decode(),
     )
-    return environment.get_template("page.html")
+    return environment.get_template(name)
 
 
 def _inert(value: object) -> object:

@@ -77,6 +77,7 @@ class Selection:
         """`root` is the project's top folder, and `folder` the one that paths are typed in."""
         self.flags = flags
         self.root = root
+        self.folder = folder
         path = finding.choose(flags.profile, root, folder)
         self.profile = profile = load_profile(path)
         self.is_built_in = path.parent == finding.BUILT_IN

@@ -93,7 +93,7 @@ class LaunchedServer(Server):
             env["CUDA_VISIBLE_DEVICES"] = device
         command[0] = _program(arm, command[0], env)
         # It starts in an empty folder, since a checkout's `vllm/` would shadow the import.
-        self._folder = Path(tempfile.mkdtemp(prefix="kvgate-server-"))
+        self.folder = self._folder = Path(tempfile.mkdtemp(prefix="kvgate-server-"))
         self._closing = contextlib.ExitStack()
         self._closing.callback(shutil.rmtree, self._folder, ignore_errors=True)
         self._witness = SourceWitness(self._engine.package or "", self._folder)

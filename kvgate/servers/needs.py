@@ -11,6 +11,8 @@ class Needs:
     top_logprobs: int = 0
     exact_capacity: bool = False
     """Its KV pool must be of the size that it has when it starts alone."""
+    tap: bool = False
+    """`kvgate diagnose` can look at its cache, layer by layer."""
 
     def __or__(self, other: Self) -> Self:
         return type(self)(
@@ -18,6 +20,7 @@ class Needs:
             chunk_times=self.chunk_times or other.chunk_times,
             top_logprobs=max(self.top_logprobs, other.top_logprobs),
             exact_capacity=self.exact_capacity or other.exact_capacity,
+            tap=self.tap or other.tap,
         )
 
 

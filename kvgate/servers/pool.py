@@ -102,13 +102,13 @@ class Pool:
             self.running[arm.key] = self._start(arm)
         return self.running[arm.key]
 
-    def _fit(self, arms: Sequence[Arm]) -> bool:
+    def fit(self, arms: Sequence[Arm]) -> bool:
         return fit_together(arms, self._model, self._together)
 
     def _make_room(self, arm: Arm, leased: Sequence[Arm], *, timed: bool) -> None:
-        needed = {each.key: each for each in (leased if self._fit(leased) else [arm])}
+        needed = {each.key: each for each in (leased if self.fit(leased) else [arm])}
         others = [s for key, s in self.running.items() if key not in needed and not s.arm.url]
-        if arm.url or self._fit([*needed.values(), *(server.arm for server in others)]):
+        if arm.url or self.fit([*needed.values(), *(server.arm for server in others)]):
             return
         # Even asleep a server holds some of the device, so only one may.
         keys = [server.arm.key for server in others]
@@ -128,13 +128,13 @@ class Pool:
         self.keep_only({key for key, server in self.running.items() if not server.is_asleep})
 
     def _can_overlap(self, arms: Sequence[Arm]) -> bool:
-        is_wanted = self._fit(arms) or all(self._sleeps(arm.key) for arm in arms)
+        is_wanted = self.fit(arms) or all(self._sleeps(arm.key) for arm in arms)
         is_possible = all(ENGINES[arm.engine].starts_at_once(arm) for arm in arms)
         return len(arms) > 1 and self._overlaps_starts and is_wanted and is_possible
 
     def _start_at_once(self, arms: Sequence[Arm], leased: Sequence[Arm], *, timed: bool) -> None:
         """After a failure they start one by one, which shows whether it was the arm's own."""
-        in_turn = self.needs.exact_capacity or not self._fit(arms)
+        in_turn = self.needs.exact_capacity or not self.fit(arms)
         self._make_room(arms[0], leased, timed=timed)
         with ExitStack() as stopping:
             try:

@@ -1,3 +1,4 @@
+from pathlib import Path
 from typing import Any
 
 from kvgate.core import Attestation
@@ -12,6 +13,8 @@ class Server:
 
     endpoint: Endpoint
     attestation: Attestation
+    folder: Path | None = None
+    """Where it runs, if kvgate has launched it."""
 
     def __init__(self, arm: Arm) -> None:
         self.arm = arm

@@ -1,7 +1,7 @@
 """KL divergence between two distributions of which only the likeliest tokens are known."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 Top = Mapping[str, float]
 """Token to logprob."""
@@ -30,3 +30,9 @@ def top_k_kl(reference: Top, arm: Top, ceiling: float) -> float:
         total += mass * math.log(mass / cap)
         theirs, ours = max(theirs - mass, _LEAST_REST), max(ours - cap, _LEAST_REST)
     return max(0.0, total + theirs * math.log(theirs / ours))
+
+
+def kl_by_position(reference: Sequence[Top], arm: Sequence[Top], top: int) -> list[float]:
+    # A forced token is listed too, and may lie far below the k-th.
+    ceilings = [sorted(row.values(), reverse=True)[:top][-1] for row in arm]
+    return [top_k_kl(*each) for each in zip(reference, arm, ceilings, strict=True)]

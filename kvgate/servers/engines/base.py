@@ -40,6 +40,8 @@ class Engine(ABC):
     """Whether a server that has kvgate's hook can be made to decode a given text."""
     shows_pressure = False
     """Whether its metrics show how full its pool is."""
+    skips_layers = False
+    """Whether it takes --kv-cache-dtype-skip-layers."""
     formats: Collection[str]
     executable: Sequence[str]
 

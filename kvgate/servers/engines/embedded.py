@@ -24,6 +24,7 @@ class Embedded(Engine):
         "Install kvgate with its `embedded` extra: `pip install '.[embedded]'` in a clone."
     )
     chunk_flags = ("--chunk",)
+    skips_layers = True
     formats = FORMATS.keys()
     executable = [sys.executable, "-m", "kvgate"]
 
@@ -71,7 +72,7 @@ class Embedded(Engine):
             "LRU_CACHE_CAPACITY": "64",
             # On a shared machine, a thread that spins for long starves the one it waits for.
             "GOMP_SPINCOUNT": "10000",
-        }
+        } | ({"KVGATE_HOOKS": "tap_embedded"} if needs.tap else {})
 
     def facts(self, endpoint: Endpoint, log: str) -> dict[str, Any]:
         info = endpoint.get_json("/kvgate/info")

@@ -23,6 +23,9 @@ _HOOKS = [
     ("vllm_hooks.force_in_v2_runner", "vllm.v1.worker.cpu.sampler"),
     ("vllm_hooks.time_steps", "vllm.v1.worker.gpu_worker"),
     ("vllm_start.share_gpu", "vllm.v1.worker.gpu_worker"),
+    ("tap.tap_embedded", "kvgate.embedded.engine"),
+    ("tap.tap_kivi", "vllm_kivi.integration.backend"),
+    ("tap.tap_scheduler", "vllm.v1.core.sched.scheduler"),
 ]
 
 

@@ -6,9 +6,9 @@ Prompt logprobs are not one: many formats attend to fresh keys and values during
 import math
 import secrets
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from kvgate.servers import Client, Reply, RequestError
 from kvgate.servers.client import GREEDY
@@ -22,20 +22,30 @@ class Reading(NamedTuple):
     """The mean of minus the logprob of the document's own tokens, if the server gave them all."""
 
 
-Method = Callable[["Client", list[int], list[int], int], Awaitable[Reading]]
+class Method(Protocol):
+    def __call__(
+        self, client: Client, prompt: list[int], text: list[int], top: int, salt: str = ""
+    ) -> Awaitable[Reading]:
+        """With no `salt`, everything is computed anew."""
+
+
 # vLLM's stand-in for the logprob of a token that cannot be sampled.
 _MASKED = -9999
 
 
-async def forced(client: Client, prompt: list[int], text: list[int], top: int) -> Reading:
+async def forced(
+    client: Client, prompt: list[int], text: list[int], top: int, salt: str = ""
+) -> Reading:
     """The embedded engine feeds the document one decode step at a time."""
-    return await _forced_completion(client, prompt, text, top, kvgate_forced_token_ids=text)
+    return await _forced_completion(client, prompt, text, top, salt, kvgate_forced_token_ids=text)
 
 
-async def processed(client: Client, prompt: list[int], text: list[int], top: int) -> Reading:
+async def processed(
+    client: Client, prompt: list[int], text: list[int], top: int, salt: str = ""
+) -> Reading:
     """So does a vLLM that kvgate has launched, through `kvgate_vllm_hooks`."""
     fields = forcing_fields(client, prompt, text)
-    reading = await _forced_completion(client, prompt, text, top, **fields)
+    reading = await _forced_completion(client, prompt, text, top, salt, **fields)
     if any(min(row.values()) <= _MASKED for row in reading.tops):
         raise client.invalid("gave logprobs from after its logits processors", refused=True)
     return reading
@@ -47,9 +57,9 @@ def forcing_fields(client: Client, prompt: list[int], text: list[int]) -> dict[s
 
 
 async def _forced_completion(
-    client: Client, prompt: list[int], text: list[int], top: int, **fields: Any
+    client: Client, prompt: list[int], text: list[int], top: int, salt: str, **fields: Any
 ) -> Reading:
-    reply = await client.complete(prompt, len(text), **_asking(top), **fields)
+    reply = await client.complete(prompt, len(text), **_asking(top, salt), **fields)
     if (reply.choice.get("logprobs") or {}).get("tokens") != [f"token_id:{t}" for t in text]:
         raise client.invalid("did not decode the tokens that it was given", refused=True)
     tops = _tops(client, reply, len(text))
@@ -57,10 +67,13 @@ async def _forced_completion(
     return Reading(tops[1:], _loss(own[1:]))
 
 
-async def replayed(client: Client, prompt: list[int], text: list[int], top: int) -> Reading:
+async def replayed(
+    client: Client, prompt: list[int], text: list[int], top: int, salt: str = ""
+) -> Reading:
     """vLLM does the same with --enable-scale-out and --enable-trace-replay."""
     sampling = GREEDY | {"trace_decode_token_ids": text, "max_tokens": len(text), "logprobs": top}
-    body = {"token_ids": prompt, "cache_salt": secrets.token_hex(8), "sampling_params": sampling}
+    salt = salt or secrets.token_hex(8)
+    body = {"token_ids": prompt, "cache_salt": salt, "sampling_params": sampling}
     data = await client.post("/inference/v1/generate", body)
     try:
         steps = data["choices"][0]["logprobs"]["content"]
@@ -94,9 +107,11 @@ def _replayed_top(step: dict[str, Any]) -> dict[str, float]:
     return row
 
 
-async def portable(client: Client, prompt: list[int], text: list[int], top: int) -> Reading:
+async def portable(
+    client: Client, prompt: list[int], text: list[int], top: int, salt: str = ""
+) -> Reading:
     """One request for each position, each on top of the cached prefix."""
-    body = _asking(top)
+    body = _asking(top, salt)
     tops = []
     await client.complete(prompt, 1, **body)
     for position in range(1, len(text)):
@@ -137,13 +152,12 @@ async def best_method(client: Client, document: list[int], top: int, first: int 
     return PORTABLE
 
 
-def _asking(top: int) -> dict[str, Any]:
-    # Text keys collide. The salt makes a second pass compute everything again.
-    salt = secrets.token_hex(8)
+def _asking(top: int, salt: str) -> dict[str, Any]:
+    # Text keys collide. A new salt makes a second pass compute everything again.
     return {
         "logprobs": top,
         "return_tokens_as_token_ids": True,
-        "cache_salt": salt,
+        "cache_salt": salt or secrets.token_hex(8),
         "ignore_eos": True,
     }
 

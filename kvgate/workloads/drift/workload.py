@@ -14,7 +14,7 @@ from kvgate.core.results import CellResult
 from kvgate.core.schema import Count, Tokens
 from kvgate.servers import Client, Installation, Needs
 from kvgate.servers.engines import ENGINES
-from kvgate.stats.divergence import top_k_kl
+from kvgate.stats.divergence import kl_by_position
 from kvgate.workloads.base import AtEachLength
 from kvgate.workloads.drift import documents
 from kvgate.workloads.drift.judge import DriftJudge, is_badly_hit, kl_key
@@ -160,9 +160,7 @@ class Drift(AtEachLength[DriftSettings]):
         return fmean(self._kls(before.tops, now.tops)) <= _REPEAT_NOISE * self.settings.max_kl
 
     def _kls(self, reference: Tops, arm: Tops) -> list[float]:
-        # A forced token is listed too, and may lie far below the k-th.
-        ceilings = [sorted(row.values(), reverse=True)[: self.settings.top][-1] for row in arm]
-        return [top_k_kl(*each) for each in zip(reference, arm, ceilings, strict=True)]
+        return kl_by_position(reference, arm, self.settings.top)
 
     def judge(self, terms: Terms) -> Judge:
         terms = replace(terms, formats_differ=terms.formats_differ and not self.settings.lossless)

@@ -54,6 +54,7 @@ class Vllm(Sharing):
     no_prefix_cache_flag = "--no-enable-prefix-caching"
     forces_decoding = True
     shows_pressure = True
+    skips_layers = True
     formats = _COMMON_FORMATS.split()
     executable = ["vllm"]
 
@@ -86,6 +87,8 @@ class Vllm(Sharing):
             hooks += ["force_in_v1_runner", "force_in_v2_runner"]
         if needs.chunk_times:
             hooks.append("time_steps")
+        if needs.tap:
+            hooks += ["tap_kivi", "tap_scheduler"]
         return {
             "VLLM_NO_USAGE_STATS": "1",
             "VLLM_LOGGING_LEVEL": "INFO",  # attestation reads INFO lines

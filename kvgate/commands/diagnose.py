@@ -1,0 +1,82 @@
+"""`kvgate diagnose`: from a red arm to the layer, tensor, phase and position."""
+
+import argparse
+import os
+import sys
+import time
+from pathlib import Path
+
+from kvgate.core import KvgateError, files, one_line
+from kvgate.core.text import remember_environment_secrets, without_home
+from kvgate.diagnosis.case import Case
+from kvgate.diagnosis.search import diagnose
+from kvgate.plugin import options
+from kvgate.reports.diagnosis import render_diagnosis
+from kvgate.run.selection import Flags, Selection
+
+_HELP = {
+    "kv": "the arm (default: the profile's `select`)",
+    "ref": "a good build of the same format, or another full-precision reference",
+    "items": "the documents that drift is first measured on (default: 3)",
+    "lengths": "the prompt's length, in tokens (default: drift's longest)",
+    "report": "write diagnosis.json, diagnosis.html and the server logs here (default: .kvgate/)",
+}
+_FIELDS = [field for field in options.FLAGS if field != "baselines"]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    for field in _FIELDS:
+        metavar, text = options.FLAGS[field]
+        metavar = metavar.partition("[")[0]
+        parser.add_argument(
+            options.flag_name(field), dest=field, metavar=metavar, help=_HELP.get(field, text)
+        )
+    parser.add_argument("--no-remedy", action="store_true", help="look for no layers to keep exact")
+    parser.add_argument("--json", action="store_true", help="print JSON instead of sentences")
+
+
+def run(args: argparse.Namespace) -> int:
+    remember_environment_secrets()
+    flags = Flags(**{field: getattr(args, field) for field in _FIELDS})
+    here = Path.cwd()
+    root = next((up for up in (here, *here.parents) if (up / "kvgate.toml").is_file()), here)
+    progress = _Progress()
+    case = Case(Selection(flags, root, here), progress)
+    found = case.diagnosis
+    try:
+        diagnose(case, with_remedy=not args.no_remedy)
+        found.finished = True
+    except KvgateError as error:
+        found.error = without_home(str(error))
+        raise
+    finally:
+        case.bench.close()
+        if args.json or found.findings:
+            print(found.model_dump_json() if args.json else render_diagnosis(found), flush=True)
+        case.save()
+        page = _write_page(case)
+        progress(f"wrote {os.path.relpath(case.file)} and {os.path.relpath(page)}")
+    return int(found.found)
+
+
+def _write_page(case: Case) -> Path:
+    from kvgate.reports.page import render_diagnosis_page  # matplotlib is slow to import
+
+    page = case.file.with_suffix(".html")
+    files.write_atomically(page, render_diagnosis_page(case.diagnosis))
+    return page
+
+
+class _Progress:
+    """A line on stderr for each new status, with the time since the start."""
+
+    def __init__(self) -> None:
+        self._began = time.monotonic()
+        self._shown: set[str] = set()
+
+    def __call__(self, status: str) -> None:
+        if status not in self._shown:
+            minutes, seconds = divmod(int(time.monotonic() - self._began), 60)
+            print(f"{minutes:2}:{seconds:02} {one_line(status)}", file=sys.stderr, flush=True)
+        # A server that is starting says so again and again, perhaps in turn with another.
+        self._shown = {status, *self._shown} if status.startswith("starting") else {status}

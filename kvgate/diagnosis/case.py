@@ -1,0 +1,135 @@
+"""One diagnosis under way: who is held against whom, and what has been found so far."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from datetime import UTC, datetime
+from statistics import median
+from typing import Any, cast
+
+from kvgate.core import InputError, files
+from kvgate.core.diagnosis import DIAGNOSIS_FILE, Diagnosis, Finding
+from kvgate.core.text import without_home
+from kvgate.core.version import __version__
+from kvgate.diagnosis.bench import Bench
+from kvgate.diagnosis.passages import Passage, Passages
+from kvgate.profiles.schema import Arm
+from kvgate.run.selection import Selection
+from kvgate.servers import Needs
+from kvgate.servers.attestation import storage
+from kvgate.servers.launched import check_launchable
+from kvgate.servers.pool import Pool
+from kvgate.workloads.drift.workload import Drift, DriftSettings
+
+_WITHOUT_A_TABLE = {"lengths": [384], "positions": 64, "far_positions": 256}
+_KIVI_GROUP = 32
+
+
+class Case:
+    def __init__(self, selection: Selection, progress: Callable[[str], None]) -> None:
+        if len(selection.pairs) > 1:
+            raise InputError("diagnose takes one arm. Name it with --kv.")
+        self.selection = selection
+        self.progress = progress
+        self.arm, reference = selection.pairs[0]
+        yardstick = _yardstick(selection, reference)
+        self.good = None if yardstick is reference else reference
+        """A good build of the arm's format, if one was named."""
+        for arm in (self.arm, reference, yardstick):
+            if arm.url is None:
+                check_launchable(arm, selection.model)
+
+        selection.profile.gates.setdefault("drift", _WITHOUT_A_TABLE)
+        shapes = [cast(Drift, cell.workload) for cell in selection.cells(Drift)]
+        near = max(shapes, key=lambda each: (each.length, -each.settings.positions))
+        far = max(shapes, key=lambda each: each.settings.positions)
+        self.settings: DriftSettings = near.settings
+        self.near = near.length, near.settings.positions
+        """A prompt's length, and the positions that are decoded after it."""
+        self.far = far.length, far.settings.positions
+        self.limit = self.settings.max_kl
+        """The mean KL beyond which something is wrong."""
+        self.passages = Passages(selection.model, self.settings)
+
+        logs, device = selection.work_folder / "logs", selection.device(self.arm.name)
+        together = selection.profile.together
+        pool = Pool(selection.model, logs, progress, together=together, device=device)
+        pool.needs = near.needs | Needs(tap=True)
+        self.bench = Bench(pool, yardstick, self.settings)
+        self.surveyed: list[Passage] = []
+        """The worst first."""
+        self.series: list[list[float]] = []
+        """The arm's KL at each of their positions."""
+        self.tapped: list[int] = []
+        """The layers that can be switched with no restart."""
+        self.file = selection.work_folder / DIAGNOSIS_FILE
+        self.diagnosis = Diagnosis(
+            kvgate=__version__,
+            started=datetime.now(UTC).replace(microsecond=0),
+            profile=selection.profile.name,
+            engine=selection.engine,
+            model=selection.model.label,
+            arm=self.arm.name,
+            reference=reference.key,
+        )
+
+    @property
+    def context(self) -> int:
+        """The most tokens that every server takes."""
+        limits = [each.max_context for each in self.bench.attested.values()]
+        limits += [arm.max_context for arm in (self.arm, self.good) if arm]
+        return min(filter(None, limits), default=10**9)
+
+    def fresh(self, count: int, shape: tuple[int, int] | None = None) -> list[Passage]:
+        length, positions = shape or self.near
+        positions = min(positions, self.context // 2)
+        return self.passages.fresh(count, min(length, self.context - positions - 1), positions)
+
+    def step(self, what: str, *, positions: int = 0, starts: int = 0) -> None:
+        """Say what comes next, and what that will cost at the pace so far."""
+        bench = self.bench
+        seconds = positions * median(bench.position_seconds or [0])
+        seconds += starts * median(bench.start_seconds or [0])
+        time = f"{seconds:.0f} s" if seconds < 100 else f"{seconds / 60:.0f} minutes"
+        cost = [f"up to {starts} restarts"] * bool(starts) + [f"about {time}"] * (seconds >= 1)
+        self.progress(what + f" ({', '.join(cost)})" * bool(cost))
+
+    def find(self, sentence: str, evidence: str, **fields: Any) -> None:
+        """Add a finding, with the fields of the diagnosis that it settles."""
+        self.diagnosis.findings.append(Finding(sentence=sentence, evidence=evidence))
+        for name, value in fields.items():
+            setattr(self.diagnosis, name, value)
+        self.progress(sentence)
+        self.save()
+
+    def find_position(self, sentence: str, evidence: str, position: int, *, is_exact: bool) -> None:
+        found = self.bench.attested[self.arm.key]
+        sizes = {
+            "chunk": found.chunk,
+            "block": found.block_size,
+            "group": _KIVI_GROUP if "kivi" in (found.kv_dtype or "") else None,
+        }
+        known = {name: size for name, size in sizes.items() if size and position and is_exact}
+        lined_up = [name for name, size in known.items() if position % size == 0]
+        named = [f"{name} of {known[name]}" for name in lined_up or known]
+        if lined_up:
+            sentence += f", which begins a {' and a '.join(named)}"
+        elif known:
+            sentence += f", which begins no {' or '.join(named)}"
+        self.find(f"{sentence}.", evidence, from_position=position, boundaries=lined_up)
+
+    def save(self) -> None:
+        files.write_atomically(self.file, without_home(self.diagnosis.model_dump_json()) + "\n")
+
+
+def _yardstick(selection: Selection, reference: Arm) -> Arm:
+    """It is full precision, unless only another build at a URL can be had."""
+    if storage(reference.kv) == "auto" or selection.flags.url or reference.url:
+        return reference
+    usual = Selection(replace(selection.flags, ref=None), selection.root, selection.folder)
+    own = usual.pairs[0][1]
+    return own if storage(own.kv) == "auto" else reference
+
+
+def listed(layers: Sequence[int]) -> str:
+    *others, last = map(str, layers)
+    return f"layers {', '.join(others)} and {last}" if others else f"layer {last}"

@@ -1,0 +1,169 @@
+"""For a format that is just too lossy: find a few layers to keep in full precision."""
+
+import json
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Sequence
+from statistics import fmean
+from typing import Any
+
+from kvgate.core.diagnosis import Remedy
+from kvgate.core.text import is_secret_name
+from kvgate.diagnosis.case import Case, listed
+from kvgate.diagnosis.passages import Passage
+from kvgate.diagnosis.skipping import flag_words, skipped, skipping, without_flag
+from kvgate.profiles.schema import ArmSettings
+from kvgate.servers.tap import Order
+
+# The gate must prove the budget for most documents, so their mean has to be well within it.
+_AIM = 2 / 3
+_HOLDS = 0.8
+_DOCUMENTS = 4
+_ROUNDS = 3
+_RANKING = 2, 32
+"""Documents and positions."""
+Fits = Callable[[Collection[int]], bool]
+
+
+def search(case: Case) -> None:
+    count = 0 if case.tapped else case.selection.model.layer_count
+    layers = case.tapped or [n for n in range(count) if str(n) not in skipped(case.arm)]
+    passages = [*case.surveyed, *case.fresh(_DOCUMENTS)][:_DOCUMENTS]
+    trials = len(layers) + len(layers).bit_length()
+    positions = trials * sum(len(each.text) for each in passages)
+    what = "looking for layers to keep exact, which Ctrl-C or --no-remedy leaves out"
+    case.step(what, positions=positions, starts=1 if case.tapped else trials)
+    case.bench.learn(passages)
+    search = _Search(case, layers, passages)
+    ranked = sorted(layers, key=search.loss_alone, reverse=True) if case.tapped else layers
+    budget = case.settings.max_kl
+    for _ in range(_ROUNDS):
+        kept = smallest(ranked, search.fits, lambda kept: _offer(case, kept))
+        if len(kept) == len(layers):
+            case.diagnosis.remedy = None
+            case.find(
+                "No layer can stay in this format within the budget.",
+                f"No set short of all {len(layers)} brings the mean KL to {search.aim:.2g}.",
+            )
+            return
+        found = _prove(case, kept)
+        if found <= _HOLDS * budget:
+            _announce(case, kept, search, found)
+            return
+        case.progress(f"on other documents that gives {found:.2g}, so the search aims lower")
+        search.aim *= min(_HOLDS, _AIM * budget / found)
+    case.diagnosis.remedy = None
+    case.find(
+        "No set of layers was found that holds drift within its budget.",
+        f"With {listed(kept)} exact, the mean KL on other documents is {found:.2g}.",
+    )
+
+
+def smallest(
+    ranked: Sequence[int], fits: Fits, on_better: Callable[[list[int]], None]
+) -> list[int]:
+    """Return a set that fits, and does not without any one of its layers. All of them fit."""
+    count = bisect_left(range(len(ranked)), True, key=lambda count: fits(ranked[:count]))
+    kept = list(ranked[:count])
+    before = None
+    while kept != before:  # errors can cancel, so one drop may allow another
+        before = kept
+        on_better(sorted(kept))
+        for layer in reversed(before):
+            if fits(fewer := [other for other in kept if other != layer]):
+                kept = fewer
+                on_better(sorted(kept))
+    return sorted(kept)
+
+
+class _Search:
+    def __init__(self, case: Case, layers: Sequence[int], passages: Sequence[Passage]) -> None:
+        self._case = case
+        self._layers = layers
+        self.passages = passages
+        self.aim = _AIM * case.settings.max_kl
+        self._kls: dict[frozenset[int], list[float]] = {}
+
+    def loss_alone(self, layer: int) -> float:
+        self._case.progress(f"ranking layer {layer} of {len(self._layers)}")
+        passages = [each.first(_RANKING[1]) for each in self.passages[: _RANKING[0]]]
+        return self._case.bench.kl(self._case.arm, passages, Order("switch", (layer,), (layer,)))
+
+    def fits(self, kept: Collection[int]) -> bool:
+        kls = self._kls.setdefault(frozenset(kept), [])
+        allowed = self.aim * len(self.passages)
+        while len(kls) < len(self.passages) and sum(kls) <= allowed:
+            kls.append(self._kl(kept, self.passages[len(kls)]))
+            self._case.progress(f"with {len(kept)} layers exact, the KL so far is {fmean(kls):.2g}")
+        return sum(kls) <= allowed
+
+    def mean_kl(self, kept: Collection[int]) -> float:
+        return fmean(self._kls[frozenset(kept)])
+
+    def _kl(self, kept: Collection[int], passage: Passage) -> float:
+        case = self._case
+        if not case.tapped:
+            return case.bench.kl(skipping(case.arm, kept), [passage])
+        lossy = tuple(layer for layer in self._layers if layer not in kept)
+        return case.bench.kl(case.arm, [passage], Order("switch", lossy, lossy))
+
+
+def _prove(case: Case, kept: list[int]) -> float:
+    """Return the worse mean KL of drift's two shapes, on a real start and unused documents."""
+    groups = [case.fresh(_DOCUMENTS)] + [case.fresh(1, case.far)] * (case.far != case.near)
+    passages = [passage for group in groups for passage in group]
+    positions = 2 * sum(len(each.text) for each in passages)
+    case.step(f"starting a server that keeps {len(kept)} layers", starts=1, positions=positions)
+    case.bench.learn(passages)
+    return max(case.bench.kl(skipping(case.arm, kept), group) for group in groups)
+
+
+def _offer(case: Case, kept: list[int]) -> None:
+    flag = " ".join(flag_words(case.arm, kept))
+    case.diagnosis.remedy = Remedy(layers=kept, flag=flag, arm=_table(case, kept))
+    case.save()
+
+
+def _announce(case: Case, kept: list[int], search: _Search, found: float) -> None:
+    remedy = case.diagnosis.remedy
+    assert remedy is not None
+    arms = skipping(case.arm, kept), case.arm, case.bench.yardstick
+    now, before, full = (case.bench.attested[arm.key].kv_capacity_tokens for arm in arms)
+    remedy.finished, remedy.capacity_tokens, remedy.capacity_tokens_before = True, now, before
+    case.find(
+        f"Keeping {len(kept)} layers in full precision brings drift within its budget.",
+        f"The mean KL is then {search.mean_kl(kept):.2g}, and {found:.2g} on a new server and "
+        f"documents that the search did not use. Without any one of them it is over "
+        f"{search.aim:.2g}, which leaves the gate little room to prove its budget.",
+    )
+    if now and before:
+        case.find(
+            f"That costs {1 - now / before:.0%} of the KV capacity.",
+            f"It goes from {before:,} to {now:,} tokens"
+            + (f", against {full:,} for {arms[-1].key}." if full else "."),
+        )
+
+
+def _table(case: Case, kept: list[int]) -> str:
+    """Return the arm as its profile would hold it: only what `[server]` does not give it."""
+    profile, arm = case.selection.profile, case.arm
+    shared = profile.plain_arm(arm.kv).model_dump()
+    own = arm.model_dump(include=set(ArmSettings.model_fields))
+    fields = {"kv": arm.kv} | {key: value for key, value in own.items() if value != shared[key]}
+    fields["args"] = [*without_flag(arm.args[len(shared["args"]) :]), *flag_words(arm, kept)]
+    if "env" in fields:
+        is_own = [name for name, value in arm.env.items() if value != shared["env"].get(name)]
+        fields["env"] = {n: f"${n}" if is_secret_name(n) else arm.env[n] for n in is_own}
+    lines = [
+        f"{key} = {_toml(value)}" for key, value in (fields | arm.gates).items() if value != {}
+    ]
+    head = f'version = {profile.version}\nextends = "{profile.name}"\n\n'
+    name = _toml(f"{arm.name}_mixed") if "." in arm.name or "+" in arm.name else f"{arm.name}_mixed"
+    return head * case.selection.is_built_in + "\n".join([f"[arms.{name}]", *lines])
+
+
+def _toml(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{ " + ", ".join(f"{_toml(k)} = {_toml(v)}" for k, v in value.items()) + " }"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_toml, value))}]"
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,74 @@
+"""Fill a tapped server's cache with recorded states, in each of the ways that a cache is filled."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import replace
+
+from kvgate.core import MeasurementError
+from kvgate.diagnosis.case import Case
+from kvgate.diagnosis.damage import WINDOW, Pass
+from kvgate.profiles.schema import Arm
+from kvgate.servers.tap import Errors, Order
+
+_BLOCKS = 128  # a multiple of the usual block and group sizes
+_FEW_STEPS = 8
+_ODD_CHUNK = 23
+_MOST_CHUNKS = 64
+_MOST_STEPS = 2048
+_LATE_STEPS = 512
+
+
+def passes(case: Case) -> list[Pass]:
+    """The first prefills at once, and the second in chunks that line up with nothing."""
+    longest = max(sum(case.near), sum(case.far))
+    prompt = max(1, round(longest / _BLOCKS)) * _BLOCKS
+    until = min(prompt + _FEW_STEPS, case.context - 1)
+    chunk = max(_ODD_CHUNK, until // _MOST_CHUNKS | 1)
+    while until % chunk == 1:  # a chunk of one token would pass for decode
+        chunk += 2
+    if case.bench.attested[case.arm.key].hybrid:
+        chunk = until  # its chunks must hold whole blocks
+    chunks = [arm.chunk_size for arm in (case.arm, case.good) if arm and arm.chunk_size]
+    found = [
+        Pass("a prefill", until - _FEW_STEPS, until, min(chunks, default=None)),
+        Pass(f"a prefill in chunks of {chunk}", until, until, chunk),
+        Pass("decode alone", 1, min(until, _MOST_STEPS)),
+    ]
+    if until > _MOST_STEPS + WINDOW:
+        late = (until - _LATE_STEPS) // _BLOCKS * _BLOCKS
+        found.append(Pass("decode after a long prefill", late, until, found[0].chunk))
+    return found
+
+
+def record(case: Case, arm: Arm, tokens: list[int]) -> None:
+    _fill(case, arm, tokens, Pass("", len(tokens), len(tokens)), Order("record"))
+
+
+def try_replay(
+    case: Case, arm: Arm, tokens: list[int], how: Pass, donor: int | None = None
+) -> Errors | None:
+    """There is nothing where the tap does not fit the server."""
+    return _fill(case, arm, tokens, how, Order("replay", donor=donor, until=how.until))
+
+
+def replay(
+    case: Case, arm: Arm, tokens: list[int], each: Sequence[Pass], donor: int | None
+) -> list[Errors]:
+    found = []
+    for how in each:
+        case.progress(f"replaying {how.name} on {arm.key}")
+        if (errors := try_replay(case, arm, tokens, how, donor)) is None:
+            raise MeasurementError(f"the tap in {arm.key} did not see {how.name} to its end.")
+        found.append(errors)
+    return found
+
+
+def _fill(case: Case, arm: Arm, tokens: list[int], how: Pass, order: Order) -> Errors | None:
+    prompt, steps = tokens[: how.prefilled], how.until - how.prefilled
+    fields = {"ignore_eos": True, "cache_salt": secrets.token_hex(8)}
+    _, receipt = case.bench.ask(
+        arm,
+        lambda client: client.complete(prompt, steps + 1, **fields),
+        replace(order, chunk=how.chunk),
+    )
+    return receipt.errors() if receipt else None

@@ -1,0 +1,193 @@
+"""Look at what each layer's cache reads back, and hold that against what is expected of it.
+
+Healthy layers lose very different amounts, because their states differ. So a layer is held against
+the same layer of a good build, or else all layers are given the states of one of them.
+"""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+from kvgate.diagnosis import damage, pictures, replays
+from kvgate.diagnosis.case import Case, listed
+from kvgate.diagnosis.damage import WINDOW, Damage, Pass, Place, Replay
+from kvgate.diagnosis.skipping import skipped
+from kvgate.servers.tap import Errors, Order
+
+_WEIGHED = 2
+
+
+def search(case: Case) -> bool:
+    """Say whether damage was found and confirmed. It sets `case.tapped`."""
+    if case.arm.url:
+        return False
+    passes = replays.passes(case)
+    tokens = case.passages.tokens(passes[0].until)
+    case.step(f"looking at {len(tokens):,} stored tokens in each layer", positions=len(tokens))
+    replays.record(case, case.arm, tokens)
+    if (own := replays.try_replay(case, case.arm, tokens, passes[0])) is None:
+        return False
+    case.tapped = [layer for layer in own.layers if str(layer) not in skipped(case.arm)]
+    if not case.tapped:
+        return False
+    has_good = _good_is_tapped(case, tokens, passes[0], own)
+    against = "the usual layer on the same states"
+    if has_good and case.good:
+        against = f"the same layer of {case.good.key}"
+
+    donor = None if has_good else case.tapped[len(case.tapped) // 2]
+    first = _replays(case, tokens, passes, donor)
+    found = [each for replay in first for each in damage.damages(replay)]
+    case.diagnosis.pictures[:0] = pictures.of_replays(own, first, found, against)
+    worst = max(damage.excess(replay).max() for replay in first)
+    if not found:
+        case.find(
+            "No layer stands out.",
+            f"In {len(tokens):,} tokens, prefilled and decoded, no layer's keys or values lose "
+            f"over {worst:.2f} times as much as {against}. Damage begins at {damage.EXCESS}.",
+        )
+        return False
+
+    one = damage.place(found, passes)
+    case.step("confirming that on another document", positions=len(tokens))
+    donor = None if has_good else one.layers[0]
+    second = _replays(case, case.passages.tokens(len(tokens)), passes, donor)
+    again = [each for replay in second for each in damage.damages(replay)]
+    layers = [layer for layer in one.layers if layer in {each.layer for each in again}]
+    if not layers or (donor is not None and donor not in layers):
+        case.find(
+            "Which layer is at fault could not be told.",
+            f"{listed(one.layers[:8]).capitalize()} lost up to {worst:.3g} times as much as "
+            f"{against}, but not on a second document.",
+        )
+        return False
+    found, again = ([each for each in some if each.layer in layers] for some in (found, again))
+    _say_layers(case, layers, found, again, against)
+    _say_place(case, found, damage.place(found, passes), damage.place(again, passes), passes)
+    _weigh(case)
+    return True
+
+
+def _good_is_tapped(case: Case, tokens: list[int], how: Pass, own: Errors) -> bool:
+    if case.good is None:
+        return False
+    replays.record(case, case.good, tokens)
+    theirs = replays.try_replay(case, case.good, tokens, how)
+    return bool(theirs and theirs.lengths == own.lengths and {*case.tapped} <= {*theirs.layers})
+
+
+def _replays(case: Case, tokens: list[int], passes: list[Pass], donor: int | None) -> list[Replay]:
+    sides = []
+    for arm in [case.good, case.arm] if case.good and donor is None else [case.arm]:
+        replays.record(case, arm, tokens)
+        found = replays.replay(case, arm, tokens, passes, donor)
+        sides.append([damage.only(e, [n for n in case.tapped if n in e.layers]) for e in found])
+    expected = sides[0] if len(sides) > 1 else map(damage.usual_layer, sides[0])
+    return list(map(Replay, passes, sides[-1], expected))
+
+
+def _say_layers(
+    case: Case, layers: list[int], found: list[Damage], again: list[Damage], against: str
+) -> None:
+    first, second = (
+        max(each.ratio for each in some if each.layer == layers[0]) for some in (found, again)
+    )
+    evidence = (
+        f"Layer {layers[0]} loses up to {first:.3g} times as much as {against}, and {second:.3g} "
+        "times on a document that the search did not use."
+    )
+    if len(layers) > len(case.tapped) / 2:
+        sentence = f"No layer stands out: {len(layers)} of {len(case.tapped)} are damaged."
+        case.find(sentence, evidence, found=True)
+    else:
+        sentence = f"The fault is in {listed(layers)}."
+        others = f" The other {len(case.tapped) - len(layers)} lose what is expected."
+        case.find(sentence, evidence + others, found=True, layers=layers)
+
+
+def _say_place(
+    case: Case, found: list[Damage], one: Place, two: Place, passes: Sequence[Pass]
+) -> None:
+    by_part = _worst({part: [d for d in found if d.part == part] for part in ("keys", "values")})
+    if one.tensor != two.tensor:
+        case.find(
+            "Whether keys or values are hit could not be told.",
+            _differ(one.tensor or "neither", two.tensor or "neither"),
+        )
+    elif one.tensor is None:
+        case.find(
+            "It is in the attention kernel: keys and values read back as expected.",
+            "The kernel's output is not that of plain attention on them.",
+        )
+    else:
+        what = "both keys and values" if one.tensor == "both" else f"the {one.tensor} alone"
+        case.find(f"It is in {what}.", by_part, tensor=one.tensor)
+
+    by_pass = _worst({how.name: [d for d in found if d.how == how] for how in passes})
+    if one.phase and one.phase == two.phase:
+        what = "both prefill and decode" if one.phase == "both" else f"{one.phase} alone"
+        case.find(f"It comes from {what}.", by_pass, phase=one.phase)
+    else:
+        case.find("Whether it comes from prefill or decode could not be told.", by_pass)
+
+    _say_position(case, one.first, two.first)
+    lone = "A lone, cold request shows it"
+    if one.needs_chunks and two.needs_chunks:
+        case.find(
+            "It needs a chunked prefill, and no batch or prefix hit.",
+            f"{lone}, but only after {passes[1].name}.",
+            needs=["chunked prefill"],
+        )
+    elif one.phase == "prefill" and (passes[0].chunk or passes[0].until) < passes[0].prefilled:
+        case.find(
+            "It needs no batch or prefix hit. Whether it needs chunks could not be told.",
+            f"{lone}, but this server prefills at most {passes[0].chunk:,} tokens at once.",
+        )
+    else:
+        case.find("It needs no batch, prefix hit or chunked prefill.", f"{lone}.", needs=[])
+
+
+def _say_position(case: Case, one: Damage | None, two: Damage | None) -> None:
+    if one is None or two is None:
+        evidence = "It is already there where the steps that show it begin. Try a shorter length."
+        case.find("Where it begins could not be told.", evidence)
+    elif abs(one.position - two.position) > max(WINDOW, one.how.chunk or 0):
+        case.find("Where it begins could not be told.", _differ(one.position, two.position))
+    else:
+        first = min(one, two, key=lambda each: each.position)
+        what = "step" if first.is_by_length else "token"
+        sentence = f"It begins at position {first.position:,}"
+        if first.is_by_length:
+            sentence = f"It begins once the context is longer than {first.position:,} tokens"
+        evidence = f"The first damaged {what} is {one.position:,} on one document, "
+        evidence += f"and {two.position:,} on the other."
+        is_exact = not (first.is_by_length and first.how.chunk)
+        if not is_exact:
+            evidence += f" Steps were {first.how.chunk} tokens long."
+        case.find_position(sentence, evidence, first.position, is_exact=is_exact)
+
+
+def _weigh(case: Case) -> None:
+    if not (blamed := case.diagnosis.layers):
+        return
+    passages = case.surveyed[:_WEIGHED]
+    case.step("keeping that exact", positions=sum(len(each.text) for each in passages))
+    rest = tuple(layer for layer in case.tapped if layer not in blamed)
+    kl = case.bench.kl(case.arm, passages, Order("switch", rest, rest))
+    before = fmean(map(fmean, case.series[:_WEIGHED]))
+    case.find(
+        f"With {listed(blamed)} kept exact, drift goes from {before:.2g} to {kl:.2g}.",
+        f"That is the mean KL on the worst {len(passages)} of the first documents.",
+    )
+
+
+def _worst(groups: dict[str, list[Damage]]) -> str:
+    ratios = {name: max((each.ratio for each in some), default=0) for name, some in groups.items()}
+    parts = [
+        f"{name} {f'{ratio:.3g} times' if ratio else 'as expected'}"
+        for name, ratio in ratios.items()
+    ]
+    return f"Error against what is expected: {'; '.join(parts)}."
+
+
+def _differ(one: object, two: object) -> str:
+    return f"One document gave {one}, and another {two}."
