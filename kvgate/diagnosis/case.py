@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from statistics import median
-from typing import Any, cast
+from typing import Any
 
 from kvgate.core import InputError, files
 from kvgate.core.diagnosis import DIAGNOSIS_FILE, Diagnosis, Finding
@@ -39,7 +39,8 @@ class Case:
                 check_launchable(arm, selection.model)
 
         selection.profile.gates.setdefault("drift", _WITHOUT_A_TABLE)
-        shapes = [cast(Drift, cell.workload) for cell in selection.cells(Drift)]
+        # Even a version 1 profile is searched in drift-far's shape.
+        shapes = list(Drift.cells(selection.cells(Drift)[0].workload.settings, selection.model))
         near = max(shapes, key=lambda each: (each.length, -each.settings.positions))
         far = max(shapes, key=lambda each: each.settings.positions)
         self.settings: DriftSettings = near.settings

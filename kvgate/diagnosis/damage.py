@@ -127,7 +127,8 @@ def place(found: Sequence[Damage], passes: Sequence[Pass]) -> Place:
     if "attention" not in parts:
         tensor = "both" if len(parts) > 1 else "keys" if "keys" in parts else "values"
     needs_chunks = all(each.how.prefilled == each.how.until for each in found)
-    return Place(layers, tensor, _phase(found, passes), _first(found), needs_chunks)
+    phase = _phase(found, passes)
+    return Place(layers, tensor, phase, _first(found, phase), needs_chunks)
 
 
 def _phase(found: Sequence[Damage], passes: Sequence[Pass]) -> Phase | None:
@@ -139,7 +140,8 @@ def _phase(found: Sequence[Damage], passes: Sequence[Pass]) -> Phase | None:
         each.last_token is None or each.last_token >= each.how.prefilled + WINDOW
         for each in decoding
     )
-    if in_decode or not after_prefill:
+    by_decode_alone = not in_chunks and any(each.how.prefilled == 1 for each in found)
+    if in_decode or by_decode_alone or not after_prefill:
         return "both" if in_chunks else "decode"
     # Beyond the reach of decode alone, old tokens that go wrong may do so in either phase.
     reach = max(each.until for each in passes if each.prefilled == 1)
@@ -147,13 +149,13 @@ def _phase(found: Sequence[Damage], passes: Sequence[Pass]) -> Phase | None:
     return None if is_open and decoding else "prefill"
 
 
-def _first(found: Sequence[Damage]) -> Damage | None:
+def _first(found: Sequence[Damage], phase: Phase | None) -> Damage | None:
     """A pass that begins with a long prefill tells only of what it could have seen sooner."""
     stepwise = [each for each in found if each.how.is_stepwise]
     telling = stepwise or [
         each
         for each in found
-        if not each.how.decodes or each.position > each.how.prefilled + WINDOW
+        if phase == "prefill" or each.position > each.how.prefilled + WINDOW
         if each.token is not None and not each.is_by_length
     ]
     return min(telling, key=lambda each: each.position, default=None)

@@ -146,7 +146,7 @@ def _announce(case: Case, kept: list[int], search: _Search, found: float) -> Non
 def _table(case: Case, kept: list[int]) -> str:
     """Return the arm as its profile would hold it: only what `[server]` does not give it."""
     profile, arm = case.selection.profile, case.arm
-    shared = profile.plain_arm(arm.kv).model_dump()
+    shared = profile.plain_arm("auto").model_dump()
     own = arm.model_dump(include=set(ArmSettings.model_fields))
     fields = {"kv": arm.kv} | {key: value for key, value in own.items() if value != shared[key]}
     fields["args"] = [*without_flag(arm.args[len(shared["args"]) :]), *flag_words(arm, kept)]
@@ -166,4 +166,4 @@ def _toml(value: Any) -> str:
         return "{ " + ", ".join(f"{_toml(k)} = {_toml(v)}" for k, v in value.items()) + " }"
     if isinstance(value, list):
         return f"[{', '.join(map(_toml, value))}]"
-    return json.dumps(value, ensure_ascii=False)
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")

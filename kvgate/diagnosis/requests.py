@@ -142,7 +142,7 @@ def _onset(case: Case, passages: Sequence[Passage]) -> None:
 
 def _chunks(case: Case, passages: Sequence[Passage]) -> None:
     length = len(passages[0].prompt)
-    chunk = case.bench.attested[case.arm.key].chunk
+    chunk = case.bench.attested[case.arm.key].chunk or case.arm.chunk_size
     lone = "A lone request shows it"
     if not case.bench.forces(case.arm):
         case.find("It needs no batch. Without forced decoding, every reading is a hit.", f"{lone}.")

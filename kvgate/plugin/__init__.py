@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Generator, Iterator
-from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 import pytest
@@ -30,23 +29,28 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_load_initial_conftests(
     early_config: pytest.Config, args: list[str], parser: pytest.Parser
 ) -> Generator[None]:
-    is_worker = "PYTEST_XDIST_WORKER" in os.environ
-    if not is_worker:
+    if "PYTEST_XDIST_WORKER" not in os.environ:
         options.discard_results(early_config, early_config.known_args_namespace)
     is_bisecting = getattr(early_config.known_args_namespace, "kvgate_bisect", False)
-    with bisecting.skipping_on_errors() if is_bisecting else nullcontext():
+    try:
         yield
         options.add_short_update_option(parser, args)
         if is_bisecting:
             parser.parse(args)  # an unknown flag would be refused later, out of reach
+    except Exception as error:
+        if is_bisecting:
+            raise SystemExit(bisecting.skip(error)) from None
+        raise
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object]:
     if not config.option.kvgate_bisect or hasattr(config, "workerinput"):
         return (yield)
-    with bisecting.skipping_on_errors():
+    try:
         return bisecting.exit_code(config, (yield))
+    except Exception as error:
+        return bisecting.skip(error)
 
 
 def pytest_configure(config: pytest.Config) -> None:

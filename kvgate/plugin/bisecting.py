@@ -1,8 +1,6 @@
 """`--kv-bisect`: the exit codes that `git bisect run` reads. Only a proved loss blames a commit."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import pytest
 
@@ -19,11 +17,7 @@ def exit_code(config: pytest.Config, usual: object) -> int:
     return BAD if outcome == "fail" and usual == pytest.ExitCode.TESTS_FAILED else SKIP
 
 
-@contextmanager
-def skipping_on_errors() -> Iterator[None]:
-    """pytest's own code for these is 3 or 4, which git would take for a bad commit."""
-    try:
-        yield
-    except Exception as error:
-        print(f"ERROR: {error}", file=sys.stderr)
-        raise SystemExit(SKIP) from None
+def skip(error: Exception) -> int:
+    """pytest's own code for an error is 3 or 4, which git would take for a bad commit."""
+    print(f"ERROR: {error}", file=sys.stderr)
+    return SKIP

@@ -16,6 +16,7 @@ from kvgate.servers.attestation import storage
 from kvgate.servers.room import can_swap, fit_together
 from kvgate.stats.paired import minimum_items
 from kvgate.workloads.assertions import PlainTest
+from kvgate.workloads.base import ScoreWorkload
 from kvgate.workloads.judges.base import Terms
 from kvgate.workloads.judges.tail import TailSettings
 
@@ -124,7 +125,7 @@ def check_budget(selection: Selection, spec: CellSpec) -> None:
             "Raise it, or set it to 1."
         )
     least = starts if starts > 1 else workload.minimum_items(profile.alpha)
-    limit = "margin"
+    limit = "margin" if isinstance(workload, ScoreWorkload) else ""
     settings = workload.settings
     # Commands and profiles from before the tail was gated go on, with the tail as an alarm.
     must_prove_tail = profile.version > 1 and not selection.is_built_in
@@ -135,10 +136,11 @@ def check_budget(selection: Selection, spec: CellSpec) -> None:
     if least is None or workload.budget < least:
         knob = "--kv-items" if selection.flags.items else f"{workload.gate}.items in the profile"
         more = f"raise {knob}" if workload.budget == settings.items else "add to its data"
-        fix = f"It needs at least {least}: {more}, or widen" if least else "Widen"
+        fix = f"It needs at least {least}: {more}" + f", or widen the {limit}" * bool(limit)
+        wider = f"Widen the {limit or 'margin'}"
         raise InputError(
             f"{workload.name} on {spec.arm.name} cannot pass on a budget of {workload.budget} "
-            f"items, even if every pair is equal. {fix} the {limit}."
+            f"items, even if every pair is equal. {fix if least else wider}."
         )
 
 

@@ -290,3 +290,19 @@ def test_bad_input_is_explained(tmp_path, monkeypatch, capsys, words, message):
     (tmp_path / "cut.json").write_text('{"format": ')
     assert main(["report", *words.split()]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("render", [render_markdown, render_page])
+def test_the_first_red_night_gives_a_bisect_command(render):
+    def nights(*commits):
+        verdicts = ["pass", "error", "fail", "fail"]
+        return [
+            run(cell(verdict=verdict, commit=commit, rerun="pytest -m needle"), day=day)
+            for day, (verdict, commit) in enumerate(zip(verdicts, commits, strict=True), 1)
+        ]
+
+    text = render(nights(*(letter * 40 for letter in "abcd"))).replace("&amp;", "&")
+    start = f"git bisect start {'c' * 12} {'a' * 12}"
+    assert f"{start} && git bisect run pytest -m needle --kv-bisect" in text
+    for commits in (["a" * 40] * 4, [None, None, "c" * 40, None], ["; rm", None, "c" * 40, None]):
+        assert "git bisect" not in render(nights(*commits))

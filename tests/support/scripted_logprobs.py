@@ -9,6 +9,7 @@ def distribution(script, context, position):
     seed = zlib.crc32(bytes(context))
     rng, fresh = random.Random(seed), random.Random()
     drift = script.get("drift", 0) * (position >= script.get("drift_from", 0))
+    drift *= len(context) > script.get("drift_beyond", 0)
     drift *= 30 if context[8] == script.get("ruins") else 1
     if random.Random(bytes(context[:16])).random() < script.get("hit_share", 0):
         drift = script["hit_drift"]
@@ -50,6 +51,15 @@ def logprobs_reply(server, body):
     if forced and "decode_fails" in script:
         return {"error": "the decode kernel faulted"}, 500
     text = forced or [0] * (sampling or body)["max_tokens"]
+    cached = {"cached_tokens": server.cached_tokens(prompt, body.get("cache_salt"))}
+    if when := script.get("drifts_when"):
+        applies = {
+            "hit": cached["cached_tokens"],
+            "decode": len(text) > 1,
+            "prefill": len(prompt) > 8,
+            "chunked": int(server.chunk or 8192) < len(prompt),
+        }
+        script = script if applies[when] else script | {"drift": 0}
     rows = [distribution(script, [*prompt, *text[:n], 0], n) for n in range(len(text))]
     if forced and script.get("processed_logprobs"):
         rows = [dict.fromkeys(row, -9999.0) | {t: 0.0} for t, row in zip(text, rows, strict=True)]
@@ -76,7 +86,6 @@ def logprobs_reply(server, body):
     if script.get("chat_shaped"):
         tops = [[{"id": k, "token": "x", "logprob": p} for k, p in row.items()] for row in rows]
         logprobs = {"content": [{"top_logprobs": top} for top in tops]}
-    cached = {"cached_tokens": server.cached_tokens(prompt, body.get("cache_salt"))}
     usage = {"prompt_tokens": len(prompt), "prompt_tokens_details": cached}
     choice = {"text": "x", "finish_reason": "length", "logprobs": logprobs}
     return {"choices": [choice], "usage": usage}, 200

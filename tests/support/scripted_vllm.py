@@ -25,8 +25,13 @@ def main():
         parser.add_argument(name)
     parser.add_argument("--max-num-batched-tokens")
     parser.add_argument("--fault")
+    parser.add_argument("--kv-cache-dtype-skip-layers", nargs="+", default=[], dest="skipped")
     args, others = parser.parse_known_args()
     script |= script.get("planted", {}).get(args.fault, {})
+    if layers := script.get("layer_drifts"):
+        lossy = [drift for layer, drift in enumerate(layers) if str(layer) not in args.skipped]
+        script["drift"] = sum(drift**2 for drift in lossy) ** 0.5
+        script["capacity"] = 80_000 - 5_000 * len(args.skipped)
     if unknown := [word for word in others if word in script.get("unknown_flags", [])]:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     if script.get("runner") == "V1" and "--enable-trace-replay" in others:

@@ -129,7 +129,7 @@ def test_two_arms_share_a_full_references_traces_over_several_starts(project):
     arms = {"auto": scripted(capacity=300, **PACE)}
     arms |= dict.fromkeys(["fp8", "int4_kivi"], scripted(**PACE))
     table = LOAD | {"full": True, "items": 6, "threshold": 20.0}
-    project.profile(needle=False, load=table, select=[*arms][1:], timing_starts=2, arms=arms)
+    project.profile(needle=False, load=table, select=[*arms][1:], timing_starts=3, arms=arms)
     streams = {row["arm"]["metrics"]["streams"] for c in project.run().cells for row in c["rows"]}
     assert streams == {5}
 

@@ -95,6 +95,8 @@ class _Meter:
             gaps = _norms(got - self._states[part][:, :length]).square_().div_(self._sizes[part])
             gaps.nan_to_num_(_WORST, _WORST).clamp_(max=_WORST)
             self._by_token[part][:length].clamp_(min=gaps)
+            if self._lengths[1] == 1:
+                gaps[0] = 0  # decode alone still has one token from a prefill
             self._by_step[part].append(gaps.mean())
         self._by_step[-1].append(attention_error)
         if length == self._until:
@@ -147,9 +149,11 @@ def tap_embedded(module: Any) -> None:
     module.Engine.generate, module.Model.last_logits = generate_in_chunks, tapped
 
 
-def _switched_update(update: Any, keys: Any, values: Any, layer: int, *more: Any) -> Any:
+def _switched_update(
+    update: Any, keys: Any, values: Any, layer: int, *more: Any, **named: Any
+) -> Any:
     _tap().keep_exact(layer, [keys[0], values[0]])
-    read = [each[0] for each in update(keys, values, layer, *more)]
+    read = [each[0] for each in update(keys, values, layer, *more, **named)]
     return tuple(each[None] for each in _tap().switched(layer, read))
 
 
