@@ -63,7 +63,7 @@ def test_commands(page, readers_folder, capsys):
         elif program == "pytest":
             run = readers_folder.run(*words)
             assert (run.code, set(run.verdicts)) == (0, {"pass"}), (words, run.text)
-        elif program == "kvgate" and words[0] in ("serve", "selftest"):
+        elif program == "kvgate" and words[0] in ("serve", "selftest", "diagnose"):
             assert parse(words).run
         elif program == "kvgate":
             globbed = [
@@ -101,7 +101,8 @@ def keys_in(page, heading):
 
 
 def test_the_tables_of_flags_and_keys_are_the_codes():
-    flags = {*map(options.flag_name, options.FLAGS), "--kv-resume", "--update-baselines"}
+    flags = {*map(options.flag_name, options.FLAGS), "--kv-resume", "--kv-bisect"}
+    flags.add("--update-baselines")
     assert keys_in("running.md", "# Running gates") == flags
     assert keys_in("profiles.md", "## Top level") == {"extends", *ProfileSettings.model_fields}
     assert keys_in("profiles.md", "## `[server]`") == set(ArmSettings.model_fields)

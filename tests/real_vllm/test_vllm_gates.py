@@ -1,10 +1,15 @@
 """Every gate on real vLLM, in few runs, since each start of it takes most of a minute."""
 
+import json
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
+from project import REPOSITORY
+
+from kvgate.cli import main
 
 pytestmark = pytest.mark.vllm
 
@@ -79,3 +84,24 @@ def test_integrity(real_vllm, arm):
     project = real_vllm(server=small_pool | {"max_context": 1024}, integrity=table)
     run = project.run("-m", "integrity", f"--kv={arm}")
     assert run.verdicts == ["pass"] * 7, run.text
+
+
+TWO_BITS = """
+        if ".17." in layer.layer_name:
+            low, high = value.amin(-1, keepdim=True), value.amax(-1, keepdim=True)
+            step = (high - low).clamp(min=1e-6) / 3
+            value = ((value - low) / step).round() * step + low
+        cache.write(key, value)
+"""
+
+
+def test_diagnose_finds_a_fault_in_one_layer_of_the_plugin(real_vllm, tmp_path):
+    copy = shutil.copytree(REPOSITORY / "fixtures/vllm-kivi/vllm_kivi", tmp_path / "vllm_kivi")
+    backend = copy / "integration" / "backend.py"
+    backend.write_text(backend.read_text().replace("\n        cache.write(key, value)\n", TWO_BITS))
+    drift = {"lengths": [224], "positions": 32, "far_positions": 0}
+    project = real_vllm(drift=drift, arms={"int4_kivi": {"env": {"PYTHONPATH": str(tmp_path)}}})
+    assert main(["diagnose", "--kv=int4_kivi"]) == 1
+    found = json.loads((project.path / ".kvgate" / "diagnosis.json").read_text())
+    answers = [found[key] for key in ("layers", "tensor", "phase", "from_position")]
+    assert answers == [[17], "values", "both", 0]
