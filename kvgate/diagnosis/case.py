@@ -91,7 +91,8 @@ class Case:
         seconds = positions * median(bench.position_seconds or [0])
         seconds += starts * median(bench.start_seconds or [0])
         time = f"{seconds:.0f} s" if seconds < 100 else f"{seconds / 60:.0f} minutes"
-        cost = [f"up to {starts} restarts"] * bool(starts) + [f"about {time}"] * (seconds >= 1)
+        restarts = "a restart" if starts == 1 else f"about {starts} restarts"
+        cost = [restarts] * bool(starts) + [f"about {time}"] * (seconds >= 1)
         self.progress(what + f" ({', '.join(cost)})" * bool(cost))
 
     def find(self, sentence: str, evidence: str, **fields: Any) -> None:

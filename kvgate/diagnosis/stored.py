@@ -22,7 +22,9 @@ def search(case: Case) -> bool:
         return False
     passes = replays.passes(case)
     tokens = case.passages.tokens(passes[0].until)
-    case.step(f"looking at {len(tokens):,} stored tokens in each layer", positions=len(tokens))
+    case.step(
+        f"looking at {len(tokens):,} stored tokens in each layer", positions=_cost(case, passes)
+    )
     replays.record(case, case.arm, tokens)
     if (own := replays.try_replay(case, case.arm, tokens, passes[0])) is None:
         return False
@@ -48,7 +50,7 @@ def search(case: Case) -> bool:
         return False
 
     one = damage.place(found, passes)
-    case.step("confirming that on another document", positions=len(tokens))
+    case.step("confirming that on another document", positions=_cost(case, passes))
     donor = None if has_good else one.layers[0]
     second = _replays(case, case.passages.tokens(len(tokens)), passes, donor)
     again = [each for replay in second for each in damage.damages(replay)]
@@ -65,6 +67,12 @@ def search(case: Case) -> bool:
     _say_place(case, found, damage.place(found, passes), damage.place(again, passes), passes)
     _weigh(case)
     return True
+
+
+def _cost(case: Case, passes: Sequence[Pass]) -> int:
+    """In positions. The embedded engine's replays skip the model."""
+    steps = sum(how.until - how.prefilled for how in passes) * (2 if case.good else 1)
+    return steps // 3 if case.arm.engine == "embedded" else steps
 
 
 def _good_is_tapped(case: Case, tokens: list[int], how: Pass, own: Errors) -> bool:
