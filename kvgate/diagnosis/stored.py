@@ -58,7 +58,7 @@ def search(case: Case) -> bool:
     if not layers or (donor is not None and donor not in layers):
         case.find(
             "Which layer is at fault could not be told.",
-            f"{listed(one.layers[:8]).capitalize()} lost up to {worst:.3g} times as much as "
+            f"{listed(one.layers[:8]).capitalize()} lost up to {_times(worst)} as much as "
             f"{against}, but not on a second document.",
         )
         return False
@@ -100,8 +100,8 @@ def _say_layers(
         max(each.ratio for each in some if each.layer == layers[0]) for some in (found, again)
     )
     evidence = (
-        f"Layer {layers[0]} loses up to {first:.3g} times as much as {against}, and {second:.3g} "
-        "times on a document that the search did not use."
+        f"Layer {layers[0]} loses up to {_times(first)} as much as {against}, and "
+        f"{_times(second)} on a document that the search did not use."
     )
     if len(layers) > len(case.tapped) / 2:
         sentence = f"No layer stands out: {len(layers)} of {len(case.tapped)} are damaged."
@@ -191,10 +191,13 @@ def _weigh(case: Case) -> None:
 def _worst(groups: dict[str, list[Damage]]) -> str:
     ratios = {name: max((each.ratio for each in some), default=0) for name, some in groups.items()}
     parts = [
-        f"{name} {f'{ratio:.3g} times' if ratio else 'as expected'}"
-        for name, ratio in ratios.items()
+        f"{name} {_times(ratio) if ratio else 'as expected'}" for name, ratio in ratios.items()
     ]
     return f"Error against what is expected: {'; '.join(parts)}."
+
+
+def _times(ratio: float) -> str:
+    return f"{ratio:.3g} times" if ratio < 100 else f"{ratio:,.0f} times"
 
 
 def _differ(one: object, two: object) -> str:

@@ -6,7 +6,7 @@ from kvgate.core import one_line, printable
 from kvgate.core.diagnosis import Diagnosis
 from kvgate.reports import figures
 
-_WIDTH = 100
+_WIDTH = 96
 
 
 def title(found: Diagnosis) -> str:
