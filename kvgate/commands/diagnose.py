@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
     finally:
         case.bench.close()
         if args.json or found.findings:
-            print(found.model_dump_json() if args.json else render_diagnosis(found), flush=True)
+            print(case.json() if args.json else render_diagnosis(found), flush=True)
         case.save()
         page = _write_page(case)
         progress(f"wrote {os.path.relpath(case.file)} and {os.path.relpath(page)}")

@@ -1,14 +1,14 @@
 """One diagnosis under way: who is held against whom, and what has been found so far."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from statistics import median
 from typing import Any
 
-from kvgate.core import InputError, files
+from kvgate.core import InputError, files, redact
 from kvgate.core.diagnosis import DIAGNOSIS_FILE, Diagnosis, Finding
-from kvgate.core.text import without_home
 from kvgate.core.version import __version__
 from kvgate.diagnosis.bench import Bench
 from kvgate.diagnosis.passages import Passage, Passages
@@ -120,16 +120,23 @@ class Case:
         self.find(f"{sentence}.", evidence, from_position=position, boundaries=lined_up)
 
     def save(self) -> None:
-        files.write_atomically(self.file, without_home(self.diagnosis.model_dump_json()) + "\n")
+        files.write_atomically(self.file, self.json() + "\n")
+
+    def json(self) -> str:
+        return redact(self.diagnosis.model_dump_json())
 
 
 def _yardstick(selection: Selection, reference: Arm) -> Arm:
     """It is full precision, unless only another build at a URL can be had."""
     if storage(reference.kv) == "auto" or selection.flags.url or reference.url:
         return reference
-    usual = Selection(replace(selection.flags, ref=None), selection.root, selection.folder)
-    own = usual.pairs[0][1]
-    return own if storage(own.kv) == "auto" else reference
+    for name in (None, selection.profile.reference, "auto"):
+        with suppress(InputError):  # not every engine has `auto`
+            flags = replace(selection.flags, ref=name)
+            other = Selection(flags, selection.root, selection.folder).pairs[0][1]
+            if storage(other.kv) == "auto":
+                return other
+    return reference
 
 
 def listed(layers: Sequence[int]) -> str:

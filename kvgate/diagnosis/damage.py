@@ -13,8 +13,8 @@ from kvgate.servers.tap import PARTS, Array, Errors
 WINDOW = 32
 EXCESS = 1.25
 """The least ratio of errors that is damage. One bit less doubles the error."""
-# Below these, an error is rounding. A 16-bit kernel's attention is off by about 0.004.
-_FLOORS = np.array([1e-3, 1e-3, 0.04]) ** 2
+# Below these, an error is rounding. In 16 bits, that can move a sharp softmax by a lot.
+_FLOORS = np.array([1e-3, 1e-3, 0.2]) ** 2
 _NARROW = 8
 
 
@@ -143,6 +143,9 @@ def _phase(found: Sequence[Damage], passes: Sequence[Pass]) -> Phase | None:
     by_decode_alone = not in_chunks and any(each.how.prefilled == 1 for each in found)
     if in_decode or by_decode_alone or not after_prefill:
         return "both" if in_chunks else "decode"
+    # Damage that never leaves the first group cannot be told from that of decode's first token.
+    if decoding and all((each.last_token or 0) < WINDOW for each in found):
+        return "both" if any((each.last_token or 0) >= _NARROW for each in decoding) else None
     # Beyond the reach of decode alone, old tokens that go wrong may do so in either phase.
     reach = max(each.until for each in passes if each.prefilled == 1)
     is_open = any(each.is_by_length and each.position >= reach for each in found)

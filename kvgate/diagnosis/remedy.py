@@ -3,6 +3,7 @@
 import json
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -19,6 +20,8 @@ _AIM = 2 / 3
 _HOLDS = 0.8
 _DOCUMENTS = 4
 _ROUNDS = 3
+_APART = 3
+_ROUNDING = 0.01  # in budgets
 _RANKING = 2, 32
 """Documents and positions."""
 Fits = Callable[[Collection[int]], bool]
@@ -46,6 +49,8 @@ def search(case: Case) -> None:
             )
             return
         found = _prove(case, kept)
+        if case.tapped and not _flag_works(case, kept, search):
+            return
         if found <= _HOLDS * budget:
             _announce(case, kept, search, found)
             return
@@ -81,7 +86,7 @@ class _Search:
         self._layers = layers
         self.passages = passages
         self.aim = _AIM * case.settings.max_kl
-        self._kls: dict[frozenset[int], list[float]] = {}
+        self.kls: dict[frozenset[int], list[float]] = {}
 
     def loss_alone(self, layer: int) -> float:
         self._case.progress(f"ranking layer {layer} of {len(self._layers)}")
@@ -89,7 +94,7 @@ class _Search:
         return self._case.bench.kl(self._case.arm, passages, Order("switch", (layer,), (layer,)))
 
     def fits(self, kept: Collection[int]) -> bool:
-        kls = self._kls.setdefault(frozenset(kept), [])
+        kls = self.kls.setdefault(frozenset(kept), [])
         allowed = self.aim * len(self.passages)
         while len(kls) < len(self.passages) and sum(kls) <= allowed:
             kls.append(self._kl(kept, self.passages[len(kls)]))
@@ -97,7 +102,7 @@ class _Search:
         return sum(kls) <= allowed
 
     def mean_kl(self, kept: Collection[int]) -> float:
-        return fmean(self._kls[frozenset(kept)])
+        return fmean(self.kls[frozenset(kept)])
 
     def _kl(self, kept: Collection[int], passage: Passage) -> float:
         case = self._case
@@ -115,6 +120,22 @@ def _prove(case: Case, kept: list[int]) -> float:
     case.step(f"starting a server that keeps {len(kept)} layers", starts=1, positions=positions)
     case.bench.learn(passages)
     return max(case.bench.kl(skipping(case.arm, kept), group) for group in groups)
+
+
+def _flag_works(case: Case, kept: list[int], search: _Search) -> bool:
+    """A user's cache that needs to see every layer is changed by the flag, and not by the tap."""
+    switched = search.kls[frozenset(kept)][0]
+    restarted = case.bench.kl(skipping(case.arm, kept), search.passages[:1])
+    slack = _ROUNDING * case.settings.max_kl
+    if restarted <= _APART * switched + slack and switched <= _APART * restarted + slack:
+        return True
+    case.find(
+        "No remedy can be given: skipping layers changes more than those layers.",
+        f"With {listed(kept)} switched to exact the KL is {switched:.2g}, and with the flag it is "
+        f"{restarted:.2g}.",
+        remedy=None,
+    )
+    return False
 
 
 def _offer(case: Case, kept: list[int]) -> None:
@@ -158,7 +179,9 @@ def _table(case: Case, kept: list[int]) -> str:
     ]
     head = f'version = {profile.version}\nextends = "{profile.name}"\n\n'
     name = _toml(f"{arm.name}_mixed") if "." in arm.name or "+" in arm.name else f"{arm.name}_mixed"
-    return head * case.selection.is_built_in + "\n".join([f"[arms.{name}]", *lines])
+    return head * case.selection.is_built_in + "\n".join([f"[arms.{name}]", *lines]).replace(
+        f"{Path.home()}/", "$HOME/"
+    )
 
 
 def _toml(value: Any) -> str:

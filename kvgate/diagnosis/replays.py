@@ -1,5 +1,6 @@
 """Fill a tapped server's cache with recorded states, in each of the ways that a cache is filled."""
 
+import math
 import secrets
 from collections.abc import Sequence
 from dataclasses import replace
@@ -21,14 +22,15 @@ _LATE_STEPS = 512
 def passes(case: Case) -> list[Pass]:
     """The first prefills at once, and the second in chunks that line up with nothing."""
     longest = max(sum(case.near), sum(case.far))
-    prompt = max(1, round(longest / _BLOCKS)) * _BLOCKS
+    prompt = math.ceil(longest / _BLOCKS) * _BLOCKS
     until = min(prompt + _FEW_STEPS, case.context - 1)
     chunk = max(_ODD_CHUNK, until // _MOST_CHUNKS | 1)
     while until % chunk == 1:  # a chunk of one token would pass for decode
         chunk += 2
     if case.bench.attested[case.arm.key].hybrid:
         chunk = until  # its chunks must hold whole blocks
-    chunks = [arm.chunk_size for arm in (case.arm, case.good) if arm and arm.chunk_size]
+    arms = filter(None, [case.arm, case.good])
+    chunks = filter(None, (case.bench.attested[a.key].chunk or a.chunk_size for a in arms))
     found = [
         Pass("a prefill", until - _FEW_STEPS, until, min(chunks, default=None)),
         Pass(f"a prefill in chunks of {chunk}", until, until, chunk),

@@ -22,7 +22,7 @@ def search(case: Case) -> None:
     case.step("confirming that on another document", positions=2 * len(passages[1].text))
     if (again := case.bench.kl(case.arm, passages[1:])) <= case.limit:
         case.find(
-            "It hits only some documents, so its phase and position could not be told.",
+            "Not every document shows it, so its phase and position could not be told.",
             f"On another document the KL is {again:.2g}.",
         )
         return

@@ -7,10 +7,12 @@ from kvgate.diagnosis import conditions, halving, pictures, remedy, requests, st
 from kvgate.diagnosis.bench import RUINED
 from kvgate.diagnosis.case import Case
 from kvgate.diagnosis.skipping import can_skip
+from kvgate.servers.attestation import storage
 from kvgate.servers.tap import Order
 
 _DOCUMENTS = 3
 _BEYOND_GOOD = 1.5
+_CLEARLY = 3
 
 
 def diagnose(case: Case, *, with_remedy: bool) -> None:
@@ -22,7 +24,8 @@ def diagnose(case: Case, *, with_remedy: bool) -> None:
     if not case.tapped:
         halving.search(case, kl, good_kl)
     if kl > case.limit:
-        is_in_cache = _switch_tensors(case) if case.tapped else True
+        is_exact = storage(case.bench.yardstick.kv) == "auto"
+        is_in_cache = is_exact and (not case.tapped or _switch_tensors(case))
         requests.search(case)
         is_just_lossy = is_in_cache and not (case.good or case.diagnosis.needs) and kl < RUINED
     else:
@@ -80,12 +83,17 @@ def _switch_tensors(case: Case) -> bool:
         return False
     keys = case.bench.kl(case.arm, passages, Order("switch", keys=layers))
     values = case.bench.kl(case.arm, passages, Order("switch", values=layers))
-    tensor: TensorName = "both"
-    if (keys > case.limit) != (values > case.limit):
-        tensor = "keys" if keys > values else "values"
-    what = "both keys and values" if tensor == "both" else f"the {tensor}"
     evidence = (
         f"The KL is {keys:.2g} with only keys in the format, and {values:.2g} with only values."
     )
-    case.find(f"The loss is in {what}.", evidence, tensor=tensor)
+    # A switched layer does not use the engine's attention kernel.
+    if _CLEARLY * (keys + values) < (whole := fmean(map(fmean, case.series[:2]))):
+        evidence += f" With both, and the engine's own kernel, it is {whole:.2g}."
+        case.find("Neither keys nor values account for the loss. Suspect the kernel.", evidence)
+        return False
+    tensor: TensorName = "both"
+    if max(keys, values) > _CLEARLY * min(keys, values):
+        tensor = "keys" if keys > values else "values"
+    where = "in both keys and values" if tensor == "both" else f"mostly in the {tensor}"
+    case.find(f"The loss is {where}.", evidence, tensor=tensor)
     return True

@@ -63,7 +63,7 @@ def search(case: Case) -> bool:
         )
         return False
     found, again = ([each for each in some if each.layer in layers] for some in (found, again))
-    _say_layers(case, layers, found, again, against)
+    _say_layers(case, layers, found, again, against, has_good=has_good)
     _say_place(case, found, damage.place(found, passes), damage.place(again, passes), passes)
     _weigh(case)
     return True
@@ -94,7 +94,13 @@ def _replays(case: Case, tokens: list[int], passes: list[Pass], donor: int | Non
 
 
 def _say_layers(
-    case: Case, layers: list[int], found: list[Damage], again: list[Damage], against: str
+    case: Case,
+    layers: list[int],
+    found: list[Damage],
+    again: list[Damage],
+    against: str,
+    *,
+    has_good: bool,
 ) -> None:
     first, second = (
         max(each.ratio for each in some if each.layer == layers[0]) for some in (found, again)
@@ -108,8 +114,11 @@ def _say_layers(
         case.find(sentence, evidence, found=True)
     else:
         sentence = f"The fault is in {listed(layers)}."
-        others = f" The other {len(case.tapped) - len(layers)} lose what is expected."
-        case.find(sentence, evidence + others, found=True, layers=layers)
+        evidence += f" The other {len(case.tapped) - len(layers)} lose what is expected."
+        if not has_good:
+            sentence = f"{listed(layers).capitalize()} stand{'s' * (len(layers) == 1)} out."
+            evidence += " If that is by design, name a good build with --kv-ref."
+        case.find(sentence, evidence, found=True, layers=layers)
 
 
 def _say_place(

@@ -37,7 +37,7 @@ def pytest_load_initial_conftests(
         options.add_short_update_option(parser, args)
         if is_bisecting:
             parser.parse(args)  # an unknown flag would be refused later, out of reach
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         if is_bisecting:
             raise SystemExit(bisecting.skip(error)) from None
         raise
@@ -49,7 +49,7 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object
         return (yield)
     try:
         return bisecting.exit_code(config, (yield))
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         return bisecting.skip(error)
 
 

@@ -17,7 +17,7 @@ def exit_code(config: pytest.Config, usual: object) -> int:
     return BAD if outcome == "fail" and usual == pytest.ExitCode.TESTS_FAILED else SKIP
 
 
-def skip(error: Exception) -> int:
+def skip(error: BaseException) -> int:
     """pytest's own code for an error is 3 or 4, which git would take for a bad commit."""
     print(f"ERROR: {error}", file=sys.stderr)
     return SKIP

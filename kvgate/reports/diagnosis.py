@@ -17,7 +17,10 @@ def ending(found: Diagnosis) -> str | None:
     if not found.finished:
         return "The diagnosis did not finish. The above is what it had learned."
     if not found.found:
-        return "Nothing was found. If the red cell is longer, name its length with --kv-lengths."
+        return (
+            "Nothing was found. If the red cell is longer, name its length with --kv-lengths. If "
+            "it is red against its baseline, name a good build with --kv-ref, or use --kv-bisect."
+        )
     return None
 
 
@@ -37,5 +40,5 @@ def render_diagnosis(found: Diagnosis) -> str:
         lines += ["", f"{remedy_title(found)}, as a flag and as an arm for the profile:", ""]
         lines += [one_line(remedy.flag), "", printable(remedy.arm)]
     if last := ending(found):
-        lines += ["", last]
+        lines += ["", textwrap.fill(last, _WIDTH, break_on_hyphens=False)]
     return "\n".join(lines)

@@ -8,9 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from project import scripted
 
+from kvgate import Attestation
 from kvgate.cli import main
-from kvgate.diagnosis import remedy, requests, skipping
+from kvgate.diagnosis import remedy, replays, requests, skipping
+from kvgate.diagnosis.case import Case
 from kvgate.profiles.schema import Arm
+from kvgate.run.selection import Flags, Selection
 
 DRIFT = {"lengths": [256], "positions": 32, "far_positions": 160, "tail": 0.5, "items": 8}
 FORCES = {"forces": "processor"}
@@ -127,6 +130,22 @@ def test_a_red_cell_prints_a_command_that_runs_and_the_report_shows_it(project, 
     stored.write_text(json.dumps(json.loads(stored.read_text()) | {"started": "2020-01-01T00:00Z"}))
     main(["report", "report", "--html=page.html"])
     assert "Diagnosis of" not in (project.path / "page.html").read_text()
+
+
+def test_a_lossy_reference_in_the_profile_is_a_good_build_and_no_yardstick(project):
+    project.profile(arms={"mine": {"kv": "fp8", "reference": "fp8"}})
+    case = Case(Selection(Flags(kv="mine"), project.path, project.path), print)
+    assert (case.bench.yardstick.name, case.good.name) == ("auto", "fp8")
+
+
+@pytest.mark.parametrize("length", [64, 256, 1000, 1024, 30_000])
+def test_replays_reach_the_end_of_what_drift_reads(project, length):
+    project.profile(drift=DRIFT | {"lengths": [length], "far_positions": 0})
+    case = Case(Selection(Flags(), project.path, project.path), print)
+    case.bench.attested["fp8"] = Attestation(engine="vllm")
+    whole, chunked, *decoded = replays.passes(case)
+    assert min(whole.until, chunked.until, decoded[-1].until) >= length + DRIFT["positions"]
+    assert chunked.until % chunked.chunk != 1
 
 
 def test_it_takes_one_arm(project, capsys):

@@ -1,10 +1,12 @@
 """The tap on a tiny engine in this process, and what the search makes of its errors."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
 from planted_cache import planted
+from transformers import DynamicCache
 
 from kvgate.core import InputError
 from kvgate.diagnosis import damage
@@ -45,8 +47,9 @@ def search(send, make_engine, prompt):
             order = Order("replay", donor=donor, until=LENGTH, chunk=how.chunk)
             yield send(engine, prompt(how.prefilled), LENGTH - how.prefilled + 1, order)
 
-    def search(kv=OWN, good=None, passes=PASSES, **fault):
+    def search(kv=OWN, good=None, passes=PASSES, own=None, **fault):
         engine = make_engine(kv)
+        engine.new_cache = own or engine.new_cache
         if fault:
             engine.new_cache = lambda config: planted(config, {"layers": [1]} | fault)
         ours = list(replays(engine, None if good else 0, passes))
@@ -82,6 +85,32 @@ def test_a_fault_is_placed(search, kind, tensor, phase, position):
 @pytest.mark.parametrize("kv", ["int2_kivi", "fp8", "window", "auto"])
 def test_a_healthy_format_has_no_damage_however_lossy(search, kv):
     assert search(kv) is None
+
+
+class Changed(DynamicCache):
+    """Layer 1 reads back other values than it stored."""
+
+    def __init__(self, change, config):
+        super().__init__()
+        self.change = change
+
+    def update(self, keys, values, layer, *args, **kwargs):
+        keys, values = super().update(keys, values, layer)
+        return keys, self.change(self, values.clone()) if layer else values
+
+
+def test_a_layer_that_reads_anothers_cache(search):
+    found = search("window", own=partial(Changed, lambda cache, _: cache.layers[0].values))
+    assert found[:3] == ([1], "values", "both")
+
+
+@pytest.mark.parametrize(("tokens", "phase"), [(32, "both"), (1, None)])
+def test_damage_to_the_first_tokens_is_not_put_down_to_prefill(search, tokens, phase):
+    def change(cache, values):
+        values[:, :, :tokens] = 0
+        return values
+
+    assert search("window", own=partial(Changed, change))[:3] == ([1], "values", phase)
 
 
 def test_only_a_good_build_shows_what_every_layer_has(search):

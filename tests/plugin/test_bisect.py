@@ -42,7 +42,12 @@ def test_a_mistyped_flag_blames_no_commit(project):
 
 @pytest.mark.parametrize(
     ("name", "text"),
-    [("conftest", "import gone"), ("test_x", "import gone"), ("test_x", "def test_x(): assert 0")],
+    [
+        ("conftest", "import gone"),
+        ("conftest", "raise SystemExit(1)"),
+        ("test_x", "import gone"),
+        ("test_x", "def test_x(): assert 0"),
+    ],
 )
 def test_what_is_no_gate_blames_no_commit(project, urls, name, text):
     project.pytester.makepyfile(**{name: text})

@@ -64,6 +64,8 @@ class Tap:
         own, donor = self.recorded.get(layer), self._order["donor"]
         states = own if donor is None else self.recorded.get(donor)
         if layer not in self._meters and own and states and own[0].shape == states[0].shape:
+            if donor is not None:
+                states = [_signed(each, layer) for each in states]
             file = self._folder / f"{self._order['id']}.{layer}.{os.getpid()}.json"
             self._meters[layer] = _Meter(states, self._order["until"], file)
         return self._meters.get(layer)
@@ -106,6 +108,12 @@ class _Meter:
                 "by_step": [list(map(float, each)) for each in self._by_step],
             }
             self._file.write_text(json.dumps(found))
+
+
+def _signed(states: Any, layer: int) -> Any:
+    """Negate some heads. That costs a format no more, but shows a read of another layer's cache."""
+    signs = [-1 if layer >> head & 1 else 1 for head in range(len(states))]
+    return states * states.new_tensor(signs)[:, None, None]
 
 
 def _norms(states: Any) -> Any:
