@@ -1,5 +1,7 @@
 import json
 import shutil
+import subprocess
+import sys
 
 import pytest
 from project import scripted
@@ -66,3 +68,10 @@ def test_minutes_come_from_the_last_run_or_the_baselines(project, plan):
     text = plan("-m", "ttft")[1]
     assert "by the baselines" in text
     assert "leaves out the server starts" in text
+
+
+def test_a_reader_that_leaves_early_causes_no_traceback(project):
+    command = [sys.executable, "-m", "kvgate", "plan", "-m", "needle"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as plan:
+        plan.stdout.close()
+        assert (plan.stderr.read(), plan.wait()) == (b"", 141)
