@@ -15,9 +15,11 @@ from kvgate.diagnosis.skipping import flag_words, skipped, skipping, without_fla
 from kvgate.profiles.schema import ArmSettings
 from kvgate.servers.tap import Order
 
-# The gate must prove the budget for most documents, so their mean has to be well within it.
-_AIM = 2 / 3
-_HOLDS = 0.8
+# In budgets. The gate proves its budget only if few documents are over it, which takes a mean of
+# about _HOLDS. A set does better on the documents that chose it, so the search aims lower.
+_HOLDS = 0.7
+_FIRST_AIM = 0.5
+_LATER_AIM = 0.9 * _HOLDS
 _DOCUMENTS = 4
 _ROUNDS = 3
 _APART = 3
@@ -55,7 +57,7 @@ def search(case: Case) -> None:
             _announce(case, kept, search, found)
             return
         case.progress(f"on other documents that gives {found:.2g}, so the search aims lower")
-        search.aim *= min(_HOLDS, _AIM * budget / found)
+        search.aim = search.mean_kl(kept) * _LATER_AIM * budget / found
     case.diagnosis.remedy = None
     case.find(
         "No set of layers was found that holds drift within its budget.",
@@ -85,7 +87,7 @@ class _Search:
         self._case = case
         self._layers = layers
         self.passages = passages
-        self.aim = _AIM * case.settings.max_kl
+        self.aim = _FIRST_AIM * case.settings.max_kl
         self.kls: dict[frozenset[int], list[float]] = {}
 
     def loss_alone(self, layer: int) -> float:
@@ -114,7 +116,9 @@ class _Search:
 
 def _prove(case: Case, kept: list[int]) -> float:
     """Return the worse mean KL of drift's two shapes, on a real start and unused documents."""
-    groups = [case.fresh(_DOCUMENTS)] + [case.fresh(1, case.far)] * (case.far != case.near)
+    groups = [case.fresh(2 * _DOCUMENTS)]
+    if case.far != case.near:
+        groups.append(case.fresh(_DOCUMENTS, case.far))
     passages = [passage for group in groups for passage in group]
     positions = 2 * sum(len(each.text) for each in passages)
     case.step(f"starting a server that keeps {len(kept)} layers", starts=1, positions=positions)
