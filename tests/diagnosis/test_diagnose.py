@@ -100,6 +100,17 @@ def test_the_remedy_is_an_arm_that_passes(project, diagnose):
     assert project.run("-m", "drift", "--kv=fp8_mixed").verdicts == ["pass"]
 
 
+@pytest.mark.parametrize(("harder", "layers"), [(1, [1, 3]), (6, [1, 2, 3])])
+def test_a_remedy_grows_if_other_documents_leave_the_gate_no_room(
+    project, diagnose, monkeypatch, harder, layers
+):
+    prove = remedy._prove  # with layers 1 and 3 it finds 14% of the budget
+    monkeypatch.setattr(remedy, "_prove", lambda case, kept: harder * prove(case, kept))
+    launched(project, fp8={"layer_drifts": [0.03, 0.5, 0.1, 0.4]})
+    _, found = diagnose()
+    assert (found["remedy"]["layers"], found["remedy"]["finished"]) == (layers, True)
+
+
 def test_what_was_learned_is_kept_when_it_is_cut_short(project, diagnose, urls, monkeypatch):
     def interrupt(case):
         raise KeyboardInterrupt
