@@ -157,8 +157,8 @@ def _announce(case: Case, kept: list[int], search: _Search, found: float) -> Non
     case.find(
         f"Keeping {len(kept)} layers in full precision brings drift within its budget.",
         f"The mean KL is then {search.mean_kl(kept):.2g}, and {found:.2g} on a new server and "
-        f"documents that the search did not use. Without any one of them it is over "
-        f"{search.aim:.2g}, which leaves the gate little room to prove its budget.",
+        f"documents that the search did not use. Without any one of them the first figure is "
+        f"over {search.aim:.2g}, which was the search's aim. The gate may pass with fewer.",
     )
     if now and before:
         case.find(
