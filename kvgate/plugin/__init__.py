@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from kvgate.plugin import bisecting, options
+from kvgate.plugin import options
 
 if TYPE_CHECKING:
     from kvgate.plugin.execution import Execution
@@ -39,6 +39,8 @@ def pytest_load_initial_conftests(
             parser.parse(args)  # an unknown flag would be refused later, out of reach
     except (Exception, SystemExit) as error:
         if is_bisecting:
+            from kvgate.plugin import bisecting
+
             raise SystemExit(bisecting.skip(error)) from None
         raise
 
@@ -47,6 +49,8 @@ def pytest_load_initial_conftests(
 def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object]:
     if not config.option.kvgate_bisect or hasattr(config, "workerinput"):
         return (yield)
+    from kvgate.plugin import bisecting
+
     try:
         return bisecting.exit_code(config, (yield))
     except (Exception, SystemExit) as error:

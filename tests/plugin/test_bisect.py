@@ -20,7 +20,7 @@ def spawned(project, *flags):
         ({"loss": 1}, [], 1),
         ({"loss": 1}, ["-x"], 1),
         ({"loss": 0.1}, [], 125),
-        ({"fault": "no_finish"}, [], 125),
+        ({"fault": "no_finish", "at": 2}, [], 125),
         ({}, ["-m", "drift"], 125),
         ({}, ["--kv-profile=missing"], 125),
         ({}, ["--update-baselines"], 125),
