@@ -164,7 +164,8 @@ class Device:
         for server in servers:
             for first in self._specs:
                 if first.arm.key == server.arm.key and first.workload.wants_first_contact:
-                    self._with_client(server, "its first batch", first.workload.first_contact)
+                    ask = first.workload.first_contact
+                    self._with_client(server, "its first batch", ask, may_retry=True)
         return servers
 
     def start_ahead(self, arms: Sequence[Arm]) -> None:
@@ -259,12 +260,19 @@ class Device:
             shape = min(shapes, key=lambda each: each.length)
             uptime = Uptime(shape, self.selection.profile.uptime_threshold)
             meet = uptime.meet if is_timed else uptime.try_to_meet
-            if self._with_client(server, "first contact", meet):
+            if self._with_client(server, "first contact", meet, may_retry=not is_timed):
                 self._uptimes[server] = uptime
 
-    def _with_client(self, server: Server, what: str, ask: Callable[[Client], Awaitable[T]]) -> T:
+    def _with_client(
+        self,
+        server: Server,
+        what: str,
+        ask: Callable[[Client], Awaitable[T]],
+        *,
+        may_retry: bool = False,
+    ) -> T:
         async def asked() -> T:
-            client = Client(server, may_retry=True)
+            client = Client(server, may_retry=may_retry)
             try:
                 return await ask(client)
             finally:

@@ -58,7 +58,7 @@ def test_a_reply_that_never_ends_is_refused_at_the_limit(project, urls, monkeypa
     project.run(*urls(endless=ROUTE)).assert_error("a reply of over 1 MiB, which is the limit")
     project.run(*urls(endless="/v1/models")).assert_error("a reply of over 1 MiB")
     project.profile(needle=False, ttft=TTFT)
-    project.run(*urls(fault="endless", at=1)).assert_error("frames for 1 tokens, and no end")
+    project.run(*urls(fault="endless", at=1)).assert_error("frames for 8 tokens, and no end")
 
 
 def test_a_run_killed_with_its_guard_leaves_no_server_and_no_key(project, monkeypatch):
