@@ -100,6 +100,7 @@ def test_the_remedy_is_an_arm_that_passes(project, diagnose):
     assert project.run("-m", "drift", "--kv=fp8_mixed").verdicts == ["pass"]
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(("harder", "layers"), [(1, [1, 3]), (6, [1, 2, 3])])
 def test_a_remedy_grows_if_other_documents_leave_the_gate_no_room(
     project, diagnose, monkeypatch, harder, layers
