@@ -31,7 +31,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(
             options.flag_name(field), dest=field, metavar=metavar, help=_HELP.get(field, text)
         )
-    parser.add_argument("--no-remedy", action="store_true", help="look for no layers to keep exact")
+    remedy = parser.add_mutually_exclusive_group()
+    remedy.add_argument("--no-remedy", action="store_true", help="look for no layers to keep exact")
+    remedy.add_argument(
+        "--trim", action="store_true", help="shrink the remedy by running the drift gate (slow)"
+    )
     parser.add_argument("--json", action="store_true", help="print JSON instead of sentences")
 
 
@@ -44,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
     case = Case(Selection(flags, root, here), progress)
     found = case.diagnosis
     try:
-        diagnose(case, with_remedy=not args.no_remedy)
+        diagnose(case, with_remedy=not args.no_remedy, with_trim=args.trim)
         found.finished = True
     except KvgateError as error:
         found.error = without_home(str(error))

@@ -31,7 +31,7 @@ class Remedy(Record):
     capacity_tokens: int | None = None
     capacity_tokens_before: int | None = None
     finished: bool = False
-    """No layer of it can be dropped, and it has held on a server that was started with it."""
+    """The search came to its end, and the set has held on a server that was started with it."""
 
 
 class Curve(Record):

@@ -37,13 +37,16 @@ class Bench:
         self._recent: list[Arm] = []
         self._methods: dict[str, int] = {}
         self._known: dict[tuple[int, ...], tuple[list[int], Tops]] = {}
+        self._losses: dict[tuple[str, tuple[int, ...]], float | None] = {}
         self.attested: dict[str, Attestation] = {}
         self.start_seconds: list[float] = []
         self.position_seconds: list[float] = []
 
     def lease(self, *arms: Arm) -> Server:
         """Return the last one's server. The others start beside it, if they fit."""
-        kept = [arm for arm in self._recent if not arm.variant and arm not in arms]
+        is_trial_over = arms != (self.yardstick,)
+        others = [arm for arm in self._recent if arm not in arms]
+        kept = [arm for arm in others if not (arm.variant and is_trial_over)]
         self._recent = [*kept, *arms][-2:]
         self._pool.keep_only({arm.key for arm in self._recent})
         starts, began = self._pool.starts, time.monotonic()
@@ -98,7 +101,13 @@ class Bench:
 
     async def read(self, client: Client, passage: Passage, salt: str = "") -> Tops:
         method = list(METHODS.values())[self._methods[client.name]]
-        return (await method(client, *passage, self._settings.top, salt)).tops
+        tops, loss = await method(client, *passage, self._settings.top, salt)
+        self._losses[client.name, tuple(passage.prompt)] = loss
+        return tops
+
+    def loss(self, arm: Arm, passage: Passage) -> float | None:
+        """Return the log of the perplexity in the arm's last reading, if its method gives one."""
+        return self._losses.get((arm.key, tuple(passage.prompt)))
 
     def learn(self, passages: Sequence[Passage]) -> None:
         """Have the yardstick read these now, since coming back to it may cost a start."""

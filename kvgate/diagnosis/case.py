@@ -140,5 +140,7 @@ def _yardstick(selection: Selection, reference: Arm) -> Arm:
 
 
 def listed(layers: Sequence[int]) -> str:
+    if not layers:
+        return "no layer"
     *others, last = map(str, layers)
     return f"layers {', '.join(others)} and {last}" if others else f"layer {last}"

@@ -12,7 +12,7 @@ from kvgate.core.text import is_secret_name
 from kvgate.diagnosis.case import Case, listed
 from kvgate.diagnosis.passages import Passage
 from kvgate.diagnosis.skipping import flag_words, skipped, skipping, without_flag
-from kvgate.profiles.schema import ArmSettings
+from kvgate.profiles.schema import Arm, ArmSettings
 from kvgate.servers.tap import Order
 
 # In budgets. The gate proves its budget only if few documents are over it, which takes a mean of
@@ -29,7 +29,8 @@ _RANKING = 2, 32
 Fits = Callable[[Collection[int]], bool]
 
 
-def search(case: Case) -> None:
+def search(case: Case) -> list[int] | None:
+    """Return the remedy's layers, if there is one, with the one that it needs most first."""
     count = 0 if case.tapped else case.selection.model.layer_count
     layers = case.tapped or [n for n in range(count) if str(n) not in skipped(case.arm)]
     passages = [*case.surveyed, *case.fresh(_DOCUMENTS)][:_DOCUMENTS]
@@ -38,24 +39,24 @@ def search(case: Case) -> None:
     what = "looking for layers to keep exact, which Ctrl-C or --no-remedy leaves out"
     case.step(what, positions=positions, starts=1 if case.tapped else trials)
     case.bench.learn(passages)
-    search = _Search(case, layers, passages)
+    search = _Search(case, passages)
     ranked = sorted(layers, key=search.loss_alone, reverse=True) if case.tapped else layers
     budget = case.settings.max_kl
     for _ in range(_ROUNDS):
-        kept = smallest(ranked, search.fits, lambda kept: _offer(case, kept))
+        kept = smallest(ranked, search.fits, lambda kept: offer(case, kept))
         if len(kept) == len(layers):
             case.diagnosis.remedy = None
             case.find(
                 "No layer can stay in this format within the budget.",
                 f"No set short of all {len(layers)} brings the mean KL to {search.aim:.2g}.",
             )
-            return
+            return None
         found = _prove(case, kept)
         if case.tapped and not _flag_works(case, kept, search):
-            return
+            return None
         if found <= _HOLDS * budget:
             _announce(case, kept, search, found)
-            return
+            return [layer for layer in ranked if layer in kept]
         case.progress(f"on other documents that gives {found:.2g}, so the search aims lower")
         search.aim = search.mean_kl(kept) * _LATER_AIM * budget / found
     case.diagnosis.remedy = None
@@ -63,6 +64,7 @@ def search(case: Case) -> None:
         "No set of layers was found that holds drift within its budget.",
         f"With {listed(kept)} exact, the mean KL on other documents is {found:.2g}.",
     )
+    return None
 
 
 def smallest(
@@ -83,35 +85,36 @@ def smallest(
 
 
 class _Search:
-    def __init__(self, case: Case, layers: Sequence[int], passages: Sequence[Passage]) -> None:
+    def __init__(self, case: Case, passages: Sequence[Passage]) -> None:
         self._case = case
-        self._layers = layers
         self.passages = passages
         self.aim = _FIRST_AIM * case.settings.max_kl
         self.kls: dict[frozenset[int], list[float]] = {}
 
     def loss_alone(self, layer: int) -> float:
-        self._case.progress(f"ranking layer {layer} of {len(self._layers)}")
+        self._case.progress(f"ranking layer {layer} of {len(self._case.tapped)}")
         passages = [each.first(_RANKING[1]) for each in self.passages[: _RANKING[0]]]
         return self._case.bench.kl(self._case.arm, passages, Order("switch", (layer,), (layer,)))
 
     def fits(self, kept: Collection[int]) -> bool:
         kls = self.kls.setdefault(frozenset(kept), [])
+        arm, order = keeping(self._case, kept)
         allowed = self.aim * len(self.passages)
         while len(kls) < len(self.passages) and sum(kls) <= allowed:
-            kls.append(self._kl(kept, self.passages[len(kls)]))
+            kls.append(self._case.bench.kl(arm, [self.passages[len(kls)]], order))
             self._case.progress(f"with {len(kept)} layers exact, the KL so far is {fmean(kls):.2g}")
         return sum(kls) <= allowed
 
     def mean_kl(self, kept: Collection[int]) -> float:
         return fmean(self.kls[frozenset(kept)])
 
-    def _kl(self, kept: Collection[int], passage: Passage) -> float:
-        case = self._case
-        if not case.tapped:
-            return case.bench.kl(skipping(case.arm, kept), [passage])
-        lossy = tuple(layer for layer in self._layers if layer not in kept)
-        return case.bench.kl(case.arm, [passage], Order("switch", lossy, lossy))
+
+def keeping(case: Case, kept: Collection[int]) -> tuple[Arm, Order | None]:
+    """Return the quickest way to have these layers exact."""
+    if not case.tapped:
+        return skipping(case.arm, kept), None
+    lossy = tuple(layer for layer in case.tapped if layer not in kept)
+    return case.arm, Order("switch", lossy, lossy)
 
 
 def _prove(case: Case, kept: list[int]) -> float:
@@ -121,7 +124,7 @@ def _prove(case: Case, kept: list[int]) -> float:
         groups.append(case.fresh(_DOCUMENTS, case.far))
     passages = [passage for group in groups for passage in group]
     positions = 2 * sum(len(each.text) for each in passages)
-    case.step(f"starting a server that keeps {len(kept)} layers", starts=1, positions=positions)
+    case.step(f"starting a server that keeps {listed(kept)}", starts=1, positions=positions)
     case.bench.learn(passages)
     return max(case.bench.kl(skipping(case.arm, kept), group) for group in groups)
 
@@ -142,24 +145,33 @@ def _flag_works(case: Case, kept: list[int], search: _Search) -> bool:
     return False
 
 
-def _offer(case: Case, kept: list[int]) -> None:
+def offer(case: Case, kept: list[int]) -> None:
     flag = " ".join(flag_words(case.arm, kept))
     case.diagnosis.remedy = Remedy(layers=kept, flag=flag, arm=_table(case, kept))
     case.save()
 
 
 def _announce(case: Case, kept: list[int], search: _Search, found: float) -> None:
+    settle(
+        case,
+        kept,
+        f"Keeping {listed(kept)} in full precision brings drift within its budget.",
+        f"The mean KL is then {search.mean_kl(kept):.2g}, and {found:.2g} on a new server and "
+        f"documents that the search did not use. Without any one of them the first figure is "
+        f"over {search.aim:.2g}, which was the search's aim. The gate may pass with fewer, which "
+        "--trim finds out.",
+    )
+
+
+def settle(case: Case, kept: list[int], sentence: str, evidence: str) -> None:
+    """Make this the remedy, and say what it costs. A server has been started with it."""
+    offer(case, kept)
     remedy = case.diagnosis.remedy
     assert remedy is not None
     arms = skipping(case.arm, kept), case.arm, case.bench.yardstick
     now, before, full = (case.bench.attested[arm.key].kv_capacity_tokens for arm in arms)
     remedy.finished, remedy.capacity_tokens, remedy.capacity_tokens_before = True, now, before
-    case.find(
-        f"Keeping {len(kept)} layers in full precision brings drift within its budget.",
-        f"The mean KL is then {search.mean_kl(kept):.2g}, and {found:.2g} on a new server and "
-        f"documents that the search did not use. Without any one of them the first figure is "
-        f"over {search.aim:.2g}, which was the search's aim. The gate may pass with fewer.",
-    )
+    case.find(sentence, evidence)
     if now and before:
         case.find(
             f"That costs {1 - now / before:.0%} of the KV capacity.",

@@ -3,7 +3,7 @@
 from statistics import fmean
 
 from kvgate.core.diagnosis import TensorName
-from kvgate.diagnosis import conditions, halving, pictures, remedy, requests, stored
+from kvgate.diagnosis import conditions, halving, pictures, remedy, requests, stored, trim
 from kvgate.diagnosis.bench import RUINED
 from kvgate.diagnosis.case import Case
 from kvgate.diagnosis.skipping import can_skip
@@ -15,8 +15,10 @@ _BEYOND_GOOD = 1.5
 _CLEARLY = 3
 
 
-def diagnose(case: Case, *, with_remedy: bool) -> None:
+def diagnose(case: Case, *, with_remedy: bool, with_trim: bool = False) -> None:
     """Fill in `case.diagnosis`, which is saved after each finding."""
+    if with_trim:
+        trim.check(case)
     case.save()
     kl, good_kl = _survey(case)
     if stored.search(case):
@@ -33,7 +35,9 @@ def diagnose(case: Case, *, with_remedy: bool) -> None:
             return
         is_just_lossy = kl > case.settings.max_kl  # a good build loses as much
     if is_just_lossy and with_remedy and can_skip(case.arm):
-        remedy.search(case)
+        kept = remedy.search(case)
+        if kept and with_trim:
+            trim.search(case, kept)
 
 
 def _survey(case: Case) -> tuple[float, float | None]:

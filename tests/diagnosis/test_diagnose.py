@@ -10,7 +10,7 @@ from project import scripted
 
 from kvgate import Attestation
 from kvgate.cli import main
-from kvgate.diagnosis import remedy, replays, requests, skipping
+from kvgate.diagnosis import remedy, replays, requests, skipping, trim
 from kvgate.diagnosis.case import Case
 from kvgate.profiles.schema import Arm
 from kvgate.run.selection import Flags, Selection
@@ -110,6 +110,52 @@ def test_a_remedy_grows_if_other_documents_leave_the_gate_no_room(
     launched(project, fp8={"layer_drifts": [0.03, 0.5, 0.1, 0.4]})
     _, found = diagnose()
     assert (found["remedy"]["layers"], found["remedy"]["finished"]) == (layers, True)
+
+
+@pytest.mark.processes
+def test_a_trimmed_remedy_passes_the_gate_and_needs_each_layer(project, diagnose):
+    launched(project, fp8={"layer_drifts": [0.02, 0.5, 0.25, 0.02]})
+    _, found = diagnose("--trim")
+    sentences = [finding["sentence"] for finding in found["findings"]]
+    assert sentences[-4].startswith("Keeping layers 1 and 2 ")
+    assert sentences[-2] == "The drift gate passes with layer 1 kept."
+    assert "may be INCONCLUSIVE on another seed" in found["findings"][-2]["evidence"]
+    assert (found["remedy"]["layers"], found["remedy"]["capacity_tokens"]) == ([1], 75_000)
+    with (project.path / "kvgate.toml").open("a") as profile:
+        profile.write(f"\n{found['remedy']['arm']}\n")
+    assert project.run("-m", "drift", "--kv=fp8_mixed").verdicts == ["pass"]
+
+
+@pytest.mark.processes
+@pytest.mark.parametrize(
+    ("needed", "finished", "said"),
+    [(2, True, "With layer 1 it passed a first trial"), (3, False, "Raise drift.items")],
+)
+def test_a_trimmed_set_must_also_pass_on_the_next_seed(
+    project, diagnose, monkeypatch, needed, finished, said
+):
+    holds = trim._holds
+    monkeypatch.setattr(trim, "_holds", lambda *given: len(given[2]) >= needed and holds(*given))
+    monkeypatch.setattr(remedy, "search", lambda case: [1, 2])
+    launched(project, fp8={"layer_drifts": [0.02, 0.5, 0.25, 0.02]})
+    _, found = diagnose("--trim")
+    assert (found["remedy"]["layers"], found["remedy"]["finished"]) == ([1, 2], finished)
+    assert said in str(found["findings"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "items", "fix"),
+    [
+        (["--kv-items=3"], 8, "Remove --kv-items"),
+        (["--kv-ref=good"], 8, "needs a full-precision reference"),
+        ([], 3, "raise drift.items"),
+    ],
+)
+def test_trim_refuses_what_would_not_be_the_gate(project, capsys, flags, items, fix):
+    arms = {name: scripted() for name in ("auto", "fp8")} | {"good": scripted() | {"kv": "fp8"}}
+    project.profile(drift=DRIFT | {"items": items}, arms=arms)
+    assert main(["diagnose", "--trim", *flags]) == 2
+    assert fix in capsys.readouterr().err
 
 
 def test_what_was_learned_is_kept_when_it_is_cut_short(project, diagnose, urls, monkeypatch):

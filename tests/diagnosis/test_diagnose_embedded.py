@@ -28,6 +28,7 @@ def diagnose(project, byte_model, capsys):
         server = {"engine": "embedded", "args": ["--random-weights"], "env": env}
         mine = {"kv": "planted_cache:planted", "env": {"FAULT": json.dumps(fault or {})}}
         drift = {"lengths": [256], "positions": 16, "far_positions": 0, "max_kl": max_kl}
+        drift |= {"tail": 0.5, "items": 8}
         profile = {"model": str(model), "together": True, "drift": drift, "arms": {"mine": mine}}
         project.profile(server | {"executable": [sys.executable, "-m", "kvgate"]}, **profile)
         code = main(["diagnose", "--kv=mine", *flags])
@@ -46,7 +47,8 @@ def test_a_mild_fault_is_placed_against_a_good_build(project, diagnose):
 
 
 def test_a_healthy_cache_that_is_too_lossy_gets_a_remedy_and_no_blame(diagnose):
-    code, found, text = diagnose(max_kl=0.02)
+    code, found, text = diagnose("--trim", max_kl=0.02)
     assert (code, found["layers"], found["remedy"]["finished"]) == (1, [], True), text
     assert "No layer stands out." in text
     assert found["remedy"]["capacity_tokens"] < found["remedy"]["capacity_tokens_before"]
+    assert "Without any one of them it does not pass" in found["findings"][-2]["evidence"]

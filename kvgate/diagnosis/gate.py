@@ -1,0 +1,84 @@
+"""The drift gate's documents and judge, on a diagnosis's own servers."""
+
+from collections.abc import Sequence
+
+from kvgate.core import Item, Observation, Row
+from kvgate.diagnosis.case import Case
+from kvgate.diagnosis.passages import Passage
+from kvgate.profiles.schema import Arm
+from kvgate.servers.tap import Order
+from kvgate.workloads.drift.perplexity import LOSS
+from kvgate.workloads.drift.workload import Drift
+from kvgate.workloads.judges.base import Terms
+
+
+class Gate:
+    """The cells of `pytest -m drift` at one seed, as they are judged with no baseline."""
+
+    def __init__(self, case: Case, seed: int) -> None:
+        self._case = case
+        self.seed = seed
+        profile = case.selection.profile
+        specs = case.selection.cells(Drift)
+        self.names = [spec.workload.name for spec in specs]
+        settings = specs[0].workload.settings.model_copy(update={"seed": seed})
+        every = Drift.cells(settings, case.selection.model)
+        cells = [cell for cell in every if cell.name in self.names]
+        self._cells = sorted(cells, key=lambda cell: (cell.settings.positions, cell.length))
+        for cell in cells:
+            cell.prepare(case.progress)
+        self._terms = Terms(
+            reference=case.bench.yardstick.key,
+            baseline_items=0,
+            alpha=profile.alpha,
+            fail_alpha=profile.alpha / len(cells),
+            sequential=not profile.full_budget,
+        )
+
+    @property
+    def fewest_positions(self) -> int:
+        """What one server decodes for a PASS."""
+        return sum(
+            (documents_to_pass(cell, self._terms, []) or 0) * cell.settings.positions
+            for cell in self._cells
+        )
+
+    def passes(self, arm: Arm, order: Order | None, what: str) -> bool:
+        return all(
+            self._passes(cell, arm, order, f"{cell.name}, seed {self.seed}, {what}")
+            for cell in self._cells
+        )
+
+    def _passes(self, cell: Drift, arm: Arm, order: Order | None, what: str) -> bool:
+        bench, progress = self._case.bench, self._case.progress
+        rows: list[Row] = []
+        waiting: list[Passage] = []
+        while (needed := documents_to_pass(cell, self._terms, rows)) and needed > len(rows):
+            if not waiting:
+                documents = [cell.item(index).prompt for index in range(len(rows), needed)]
+                waiting = [Passage(each[: cell.length], each[cell.length :]) for each in documents]
+                bench.learn(waiting)
+            passage = waiting.pop(0)
+            kl = bench.kl(arm, [passage], order)
+            rows.append(row(kl, bench.loss(arm, passage), bench.loss(bench.yardstick, passage)))
+            progress(f"{what}: document {len(rows)} has a KL of {kl:.2g}")
+        progress(f"{what}: {'passes' if needed else 'cannot pass'}")
+        return needed is not None
+
+
+def row(kl: float, loss: float | None, reference_loss: float | None) -> Row:
+    return Row(arm=_observed(kl, loss), reference=_observed(0.0, reference_loss))
+
+
+def _observed(value: float, loss: float | None) -> Observation:
+    return Item("", []).observed(value, metrics={} if loss is None else {LOSS: loss})
+
+
+def documents_to_pass(cell: Drift, terms: Terms, rows: Sequence[Row]) -> int | None:
+    """Return how many the cell reads for a PASS if those after `rows` lose nothing, or None."""
+    judge = cell.judge(terms)
+    count = 0
+    while count < cell.budget and not (count and judge.settled):
+        judge.add(rows[count] if count < len(rows) else row(0.0, 0.0, 0.0))
+        count += 1
+    return None if any(check.is_red for check in judge.conclude()) else count
