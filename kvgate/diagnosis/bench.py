@@ -102,12 +102,15 @@ class Bench:
     async def read(self, client: Client, passage: Passage, salt: str = "") -> Tops:
         method = list(METHODS.values())[self._methods[client.name]]
         tops, loss = await method(client, *passage, self._settings.top, salt)
-        self._losses[client.name, tuple(passage.prompt)] = loss
+        self._losses[client.name, tuple(passage.prompt + passage.text)] = loss
         return tops
 
     def loss(self, arm: Arm, passage: Passage) -> float | None:
         """Return the log of the perplexity in the arm's last reading, if its method gives one."""
-        return self._losses.get((arm.key, tuple(passage.prompt)))
+        key = arm.key, tuple(passage.prompt + passage.text)
+        if arm is self.yardstick and key not in self._losses:  # it learned a longer text instead
+            self._tops(arm, passage, self.read)
+        return self._losses.get(key)
 
     def learn(self, passages: Sequence[Passage]) -> None:
         """Have the yardstick read these now, since coming back to it may cost a start."""

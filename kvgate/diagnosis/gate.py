@@ -6,10 +6,13 @@ from kvgate.core import Item, Observation, Row
 from kvgate.diagnosis.case import Case
 from kvgate.diagnosis.passages import Passage
 from kvgate.profiles.schema import Arm
+from kvgate.servers.attestation import storage
 from kvgate.servers.tap import Order
 from kvgate.workloads.drift.perplexity import LOSS
 from kvgate.workloads.drift.workload import Drift
 from kvgate.workloads.judges.base import Terms
+
+_BEST_KL = 1e-9  # none at all would say that the format is not in effect
 
 
 class Gate:
@@ -33,6 +36,7 @@ class Gate:
             alpha=profile.alpha,
             fail_alpha=profile.alpha / len(cells),
             sequential=not profile.full_budget,
+            formats_differ=storage(case.arm.kv) != storage(case.bench.yardstick.kv),
         )
 
     @property
@@ -79,6 +83,6 @@ def documents_to_pass(cell: Drift, terms: Terms, rows: Sequence[Row]) -> int | N
     judge = cell.judge(terms)
     count = 0
     while count < cell.budget and not (count and judge.settled):
-        judge.add(rows[count] if count < len(rows) else row(0.0, 0.0, 0.0))
+        judge.add(rows[count] if count < len(rows) else row(_BEST_KL, 0.0, 0.0))
         count += 1
     return None if any(check.is_red for check in judge.conclude()) else count

@@ -10,8 +10,10 @@ from project import scripted
 
 from kvgate import Attestation
 from kvgate.cli import main
-from kvgate.diagnosis import remedy, replays, requests, skipping, trim
+from kvgate.diagnosis import remedy, replays, requests, skipping
 from kvgate.diagnosis.case import Case
+from kvgate.diagnosis.gate import Gate
+from kvgate.diagnosis.passages import Passage
 from kvgate.profiles.schema import Arm
 from kvgate.run.selection import Flags, Selection
 
@@ -134,13 +136,45 @@ def test_a_trimmed_remedy_passes_the_gate_and_needs_each_layer(project, diagnose
 def test_a_trimmed_set_must_also_pass_on_the_next_seed(
     project, diagnose, monkeypatch, needed, finished, said
 ):
-    holds = trim._holds
-    monkeypatch.setattr(trim, "_holds", lambda *given: len(given[2]) >= needed and holds(*given))
+    passes = Gate.passes
+
+    def is_harder_on_seed_1(gate, arm, *rest):
+        return (gate.seed == 0 or len(skipping.skipped(arm)) >= needed) and passes(gate, arm, *rest)
+
+    monkeypatch.setattr(Gate, "passes", is_harder_on_seed_1)
     monkeypatch.setattr(remedy, "search", lambda case: [1, 2])
     launched(project, fp8={"layer_drifts": [0.02, 0.5, 0.25, 0.02]})
     _, found = diagnose("--trim")
     assert (found["remedy"]["layers"], found["remedy"]["finished"]) == ([1, 2], finished)
     assert said in str(found["findings"])
+
+
+@pytest.mark.processes
+def test_a_trial_that_drifts_by_nothing_does_not_pass(project, diagnose, monkeypatch):
+    monkeypatch.setattr(remedy, "search", lambda case: [1])
+    launched(project, fp8={"layer_drifts": [0, 0.5, 0, 0]})
+    code, found = diagnose("--trim")
+    assert (code, found["remedy"]) == (2, None)
+    assert "the format is not in effect" in found["error"]
+
+
+@pytest.mark.processes
+@pytest.mark.parametrize("order", [1, -1])
+def test_documents_that_begin_alike_each_have_their_own_perplexity(project, order):
+    launched(project, fp8={})
+    case = Case(Selection(Flags(), project.path, project.path), lambda _: None)
+    bench = case.bench
+    far = Passage([1] * 64, [n % 12 for n in range(100)])  # the tokens that it gives logprobs for
+    passages = [far.first(32), far][::order]
+    try:
+        for passage in passages:
+            bench.kl(case.arm, [passage])
+        theirs = [bench.loss(bench.yardstick, passage) for passage in passages]
+        ours = [bench.loss(case.arm, passage) for passage in passages]
+    finally:
+        bench.close()
+    assert theirs[0] != theirs[1]
+    assert ours == theirs
 
 
 @pytest.mark.parametrize(
