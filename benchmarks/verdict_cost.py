@@ -1,10 +1,12 @@
 """What a verdict costs, beside an earlier commit in the same run.
 
-verdict_cost.py contexts [COMMIT]   contexts and starts of a needle cell, on scripted servers
-verdict_cost.py errors [COMMIT]     how often the needle's rule is wrong, in simulation
-verdict_cost.py gate [COMMIT]       the time of `make gate`, also beside a busy loop on each core
+contexts    contexts and starts of a needle cell, on scripted servers
+errors      how often the needle's rule is wrong, in simulation
+gate        the time of `make gate`, also beside a busy loop on each core
+run FLAGS   the time and starts of pytest with these flags. Fill vLLM's compile cache first
 """
 
+import argparse
 import inspect
 import json
 import os
@@ -13,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import fmean
@@ -37,12 +40,17 @@ Model.weight_bytes = 8_050_000_000
 """
 
 
+def importing(tree):
+    paths = filter(None, [str(tree), os.environ.get("PYTHONPATH")])
+    return os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
+
+
 def pytest_in(folder, tree, *words):
     """Run the gates with the kvgate of `tree`, and return their results."""
-    command = [sys.executable, "-m", "pytest", "-m", "needle", "--kv-report=report", *words]
-    env = os.environ | {"PYTHONPATH": str(tree)}
+    command = [sys.executable, "-m", "pytest", "--kv-report=report", *words]
     shutil.rmtree(folder / "report", ignore_errors=True)
-    subprocess.run(command, cwd=folder, env=env, stdout=subprocess.DEVNULL, check=False)
+    with (folder / "pytest.log").open("w") as log:
+        subprocess.run(command, cwd=folder, env=importing(tree), stdout=log, check=False)
     return json.loads((folder / "report" / "results.json").read_text())
 
 
@@ -76,7 +84,7 @@ def scripted_cell(folder, tree, flips, seed, **needle):
     profile = {"version": 2, "model": str(folder / "model"), "select": ["fp8"], "arms": arms}
     profile |= {"server": server, "needle": table | {"round": 320, "floor": 0.8} | needle}
     (folder / "kvgate.toml").write_text(tomli_w.dumps(profile))
-    verdict = pytest_in(folder, tree)["verdict"]
+    verdict = pytest_in(folder, tree, "-m", "needle")["verdict"]
     seen = [json.loads(line) for line in events.read_text().splitlines()]
     prefilled = {(each["pid"], each["opening"]) for each in seen if each["event"] == "request"}
     return len(prefilled), sum(each["event"] == "start" for each in seen), verdict == "pass"
@@ -149,44 +157,65 @@ def rates():
 def errors(_, trees):
     for name, tree in trees.items():
         print(name, flush=True)
-        env = os.environ | {"PYTHONPATH": str(tree)}
-        subprocess.run([sys.executable, __file__, "rates"], env=env, check=True)
+        subprocess.run([sys.executable, __file__, "rates"], env=importing(tree), check=True)
 
 
-def timed_gate(name, tree):
+def timed_run(name, tree, flags):
+    shutil.rmtree(tree / ".kvgate", ignore_errors=True)
     began = time.monotonic()
-    results = pytest_in(tree, tree, "--kv=int4_kivi", "--kv-profile=cpu")
+    results = pytest_in(tree, tree, *flags)
     seconds = time.monotonic() - began
     cells = [f"{cell['cell']} {cell['verdict']} on {cell['items']}" for cell in results["cells"]]
-    print(f"{name}: {seconds:.0f} s; {', '.join(cells)}", flush=True)
+    # A start's log is named for its arm, and then its day, its time and a random part.
+    starts = Counter(log.name.rsplit("-", 3)[0] for log in tree.glob("report/logs/*.log"))
+    print(f"{name}: {seconds:.0f} s; starts {dict(starts)}; {', '.join(cells)}", flush=True)
     return seconds
 
 
+def run(_, trees, *flags):
+    before, now = (timed_run(name, tree, flags) for name, tree in trees.items())
+    print(f"now over before: {now / before:.2f}")
+
+
 def gate(_, trees):
-    before, now = (timed_gate(*each) for each in trees.items())
+    flags = ["-m", "needle", "--kv=int4_kivi", "--kv-profile=cpu"]
+    before, now = (timed_run(name, tree, flags) for name, tree in trees.items())
     with ExitStack() as loops:
         for core in os.sched_getaffinity(0):
             loop = loops.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
             loops.callback(loop.kill)
             os.sched_setaffinity(loop.pid, {core})
-        busy = timed_gate("now, beside busy loops", trees["now"])
+        busy = timed_run("now, beside busy loops", trees["now"], flags)
     print(f"now over before: {now / before:.2f}; busy over quiet: {busy / now:.2f}")
 
 
 def trees_in(scratch, commit):
     """Return a copy of that commit, and one of the working tree."""
     trees = {commit: scratch / "before", "now": scratch / "now"}
-    archive = scratch / "before.tar"
-    subprocess.run(["git", "archive", "-o", archive, commit], cwd=REPOSITORY, check=True)
+    archive = Path(commit)
+    if not archive.is_file():
+        archive = scratch / "before.tar"
+        subprocess.run(["git", "archive", "-o", archive, commit], cwd=REPOSITORY, check=True)
     shutil.unpack_archive(archive, trees[commit])
     shutil.copytree(REPOSITORY, trees["now"], ignore=shutil.ignore_patterns(".*"))
     return trees
 
 
+def main():
+    measures = {"contexts": contexts, "errors": errors, "gate": gate, "run": run}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--before", default="877c6f0", help="a commit, or its `git archive`")
+    parser.add_argument("--keep", type=Path, help="a new folder for both trees and their logs")
+    parser.add_argument("measure", choices=measures)
+    parser.add_argument("flags", nargs=argparse.REMAINDER)
+    asked = parser.parse_args()
+    with tempfile.TemporaryDirectory() as temporary:
+        scratch = (asked.keep or Path(temporary)).resolve()
+        scratch.mkdir(exist_ok=True)
+        measures[asked.measure](scratch, trees_in(scratch, asked.before), *asked.flags)
+
+
 if __name__ == "__main__":
-    if sys.argv[1] == "rates":
-        rates()
-    else:
-        measure = {"contexts": contexts, "errors": errors, "gate": gate}[sys.argv[1]]
-        with tempfile.TemporaryDirectory() as temporary:
-            measure(Path(temporary), trees_in(Path(temporary), [*sys.argv[2:], "877c6f0"][0]))
+    rates() if sys.argv[1:] == ["rates"] else main()
