@@ -147,11 +147,33 @@ def pass_rate(case, runs):
     return passed / runs
 
 
+def slice_pass_rate(loss, runs):
+    """One of 12 slices loses this much, so the whole cell is within its margin of 10 points."""
+    from kvgate import Observation, Row, Terms
+    from kvgate.workloads.judges.scores import ScoreJudge
+
+    slices = list("abcdefghijkl")
+    passed = 0
+    for seed in range(runs):
+        rng = np.random.default_rng(seed)
+        judge = ScoreJudge(Terms("auto", 0, 0.05, 0.05 / 4, True), 0.1, 0.5, slices)
+        for part, luck in zip(rng.choice(slices, BUDGET), rng.random(BUDGET), strict=True):
+            right = Observation(id="", prompt="", value=1, slice=part)
+            is_lost = part == slices[0] and luck < loss
+            judge.add(Row(arm=right.model_copy(update={"value": 1 - is_lost}), reference=right))
+            if judge.settled:
+                break
+        passed += not any(check.is_red for check in judge.conclude())
+    return passed / runs
+
+
 def rates():
     for name, case in LOSSES.items():
         print(f"  {name}: {pass_rate(case, 10_000):.2%} of 10,000 runs pass")
     for name, case in HARMLESS.items():
         print(f"  {name}: {1 - pass_rate(case, 40_000):.3%} of 40,000 runs are red")
+    for loss in (0.5, 0.85, 1):
+        print(f"  a slice loses {loss:.0%}: {slice_pass_rate(loss, 1000):.1%} of 1,000 runs pass")
 
 
 def errors(_, trees):

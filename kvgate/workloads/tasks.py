@@ -7,7 +7,8 @@ from typing import TypeVar
 from kvgate.core import CheckResult, Count, Fraction, MeasurementError, Observation, Row
 from kvgate.workloads.base import ScoreSettings, ScoreWorkload
 from kvgate.workloads.judges.base import Around, Judge, Terms
-from kvgate.workloads.judges.scores import FEWEST_IN_SLICE, ScoreJudge
+from kvgate.workloads.judges.scores import ScoreJudge
+from kvgate.workloads.judges.slices import FEWEST_IN_SLICE
 
 MOST_SLICES = 200
 NO_CLEAR_END = "no_clear_end"

@@ -38,6 +38,42 @@ def test_one_lost_item_in_it_does_not():
     assert not any(check.is_red for check in judged(rows).conclude())
 
 
+def small_items_read(first, small):
+    """Return how many of the small slice's items a PASS waits for, once the rest is settled."""
+    judge = judged([first, *[row("large", 1, 1)] * 100])
+    for count, each in enumerate(small, start=1):
+        assert judge.items_to_go >= 1
+        judge.add(each)
+        if judge.settled:
+            return count
+    return None
+
+
+@pytest.mark.parametrize(
+    ("first", "small", "items"),
+    [
+        pytest.param((1, 1), [(1, 1)], 5, id="nothing is lost"),
+        pytest.param((1, 1), [(0, 0), (1, 1)], 10, id="both sides miss every other item"),
+        pytest.param((1, 1), [(0, 0)] * 3 + [(1, 1)], 12, id="both sides miss most"),
+        pytest.param((0, 1), [(1, 1)], 12, id="another slice has lost an item"),
+        pytest.param((1, 1), [(1, 1)] * 4 + [(0.9, 1)], 12, id="it has lost a little"),
+    ],
+)
+def test_a_slice_is_waited_for_in_full_unless_the_cell_has_lost_nothing(first, small, items):
+    rows = [row("small", *scores) for scores in small * 30]
+    assert small_items_read(row("large", *first), rows) == items
+
+
+@given(st.lists(st.sampled_from([0, 0.5, 1]), min_size=12, max_size=12))
+def test_a_wait_ends_early_only_if_losing_its_other_items_would_raise_no_alarm(scores):
+    equal = [row("small", score, score) for score in scores]
+    read = small_items_read(row("large", 1, 1), equal)
+    judge = ScoreJudge(TERMS, 0.1, 0.5, ["large", "small"])
+    for each in [row("large", 1, 1)] * 100 + equal[:read] + [row("small", 0, 1)] * (12 - read):
+        judge.add(each)
+    assert not any(check.is_red for check in judge.conclude())
+
+
 def test_a_slice_that_the_reference_cannot_do_is_not_measured():
     rows = [row("small", 0, 0)] * 10 + [row("large", 1, 1)] * 100
     judge = judged(rows[::-1])

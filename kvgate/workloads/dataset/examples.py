@@ -21,7 +21,7 @@ from kvgate.analysis.readers.printed import printed_texts
 from kvgate.analysis.readers.scores import listing, natural
 from kvgate.core import InputError, one_line
 from kvgate.workloads.dataset.files import CsvRow, read_rows
-from kvgate.workloads.judges.scores import FEWEST_IN_SLICE
+from kvgate.workloads.judges.slices import FEWEST_IN_SLICE
 from kvgate.workloads.tasks import MOST_SLICES
 
 _LIST_OF_OBJECTS = re.compile(r"""\s*\[\s*\{\s*["']""")

@@ -11,7 +11,7 @@ from kvgate.stats.verdict import Verdict
 from kvgate.workloads.drift.judge import NO_DRIFT
 from kvgate.workloads.drift.slices import SeededOrder, Sliced
 from kvgate.workloads.judges.base import Around, Judge, Terms, median_figures
-from kvgate.workloads.judges.scores import FEWEST_IN_SLICE
+from kvgate.workloads.judges.slices import FEWEST_IN_SLICE
 
 MOST_UNSENDABLE = 0.05
 _SLICES_SHARE = 0.3

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from kvgate.core import MeasurementError, Row
 from kvgate.workloads.drift.settings import DriftSettings
-from kvgate.workloads.judges.scores import FEWEST_IN_SLICE
+from kvgate.workloads.judges.slices import FEWEST_IN_SLICE
 from kvgate.workloads.logs.prompts import Prompt
 
 LEAST_SAMPLE = 1000

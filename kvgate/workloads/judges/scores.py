@@ -1,6 +1,6 @@
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from statistics import fmean
 from typing import Any
 
@@ -12,32 +12,9 @@ from kvgate.stats.betting import USUAL, Stakes
 from kvgate.stats.paired import PairedTest
 from kvgate.stats.verdict import Verdict
 from kvgate.workloads.judges.base import Judge, Terms
+from kvgate.workloads.judges.slices import SliceWait, Totals
 
-# A slice that is too small to prove a loss still blocks a PASS if it is all but lost.
-FEWEST_IN_SLICE = 5
-_FEWEST_LOST = 3
-_MOST_KEPT = 0.2
 PERFECT = 1.0
-
-
-@dataclass
-class _Totals:
-    items: int = 0
-    arm: float = 0.0
-    other: float = 0.0
-
-    def add(self, arm: float, other: float) -> None:
-        self.items += 1
-        self.arm += arm
-        self.other += other
-
-    def is_lost(self, margin: float) -> bool:
-        lost = self.other - self.arm
-        is_large = lost >= _FEWEST_LOST and lost > margin * self.items
-        return self.items >= FEWEST_IN_SLICE and is_large and self.arm <= _MOST_KEPT * self.other
-
-    def hides_any_loss(self, margin: float) -> bool:
-        return self.other <= margin * self.items
 
 
 class ScoreJudge(Judge):
@@ -60,7 +37,8 @@ class ScoreJudge(Judge):
         self._terms = terms
         self._margin = margin
         self._floor = floor
-        parts: list[str | None] = [None, *slices] if len(slices) > 1 else [None]
+        self._slices = slices if len(slices) > 1 else ()
+        parts = [None, *self._slices]
         share = terms.fail_alpha / max(1, len(terms.checks) * len(parts))
         self._tests = {
             (check, part): PairedTest(
@@ -76,10 +54,9 @@ class ScoreJudge(Judge):
         self._anchors: list[float] = []
         self._stored_rows = 0
         self._is_unopposed = False
-        # Passing before a slice could have raised its alarm would leave that slice unwatched.
-        least = betting.items_to_prove(np.ones(1), margin, share) or 0
-        self._awaited = dict.fromkeys(parts[1:], max(least, FEWEST_IN_SLICE))
-        self._totals = {key: _Totals() for key in self._tests}
+        for_alarm = betting.items_to_prove(np.ones(1), margin, share) or 0
+        self._wait = SliceWait(self._slices, for_alarm)
+        self._totals = {key: Totals() for key in self._tests}
 
     def add(self, row: Row) -> None:
         for side in (row.arm, row.reference, row.baseline):
@@ -97,8 +74,7 @@ class ScoreJudge(Judge):
             parts.append(None)
             self._anchors.append(self._anchor(row).value)
             check_floor(self._anchors, self._floor, self._terms.fail_alpha)
-        if row.arm.slice in self._awaited:
-            self._awaited[row.arm.slice] -= 1
+        self._wait.add(row.arm.slice, row.arm.value, _loss(row))
         for (check, part), test in self._tests.items():
             other = others.get(check)
             if other is not None and part in parts and not test.settled:
@@ -118,38 +94,33 @@ class ScoreJudge(Judge):
             return True
         if self._lost_slices():
             return False
-        return not (self._open_tests() or self._awaited_items()) and self._clears_floor
+        return not (self._open_tests() or self._wait.items_to_go or self._items_to_floor())
 
     @property
     def items_to_go(self) -> float:
         if not self._terms.sequential:
             return math.inf
         for_bounds = [test.equal_pairs_to_pass() or math.inf for test in self._open_tests()]
-        return max([self._awaited_items(), *for_bounds]) or self._items_to_floor() or math.inf
+        return max([self._wait.items_to_go, *for_bounds]) or self._items_to_floor() or math.inf
 
-    def _items_to_floor(self) -> int | None:
-        """Return how many perfect scores would prove the floor."""
-        level = 2 * self._floor - 1
-        won = betting.log_gains(2 * np.array(self._anchors) - 1, level).sum(axis=0)
-        if betting.log_wealth(won) >= betting.threshold(self._terms.alpha):
+    def _items_to_floor(self) -> float:
+        """Return how many more perfect scores would prove the floor.
+
+        Stopping whenever the mean lies above the floor would let luck choose the moment.
+        """
+        if self._terms.floor_is_met:
             return 0
-        return betting.items_to_prove(np.ones(1), level, self._terms.alpha, won=won)
+        alpha = self._terms.alpha
+        level = 2 * self._floor - 1
+        won = betting.log_gains(2 * np.sort(self._anchors) - 1, level).sum(axis=0)
+        if betting.log_wealth(won) >= betting.threshold(alpha):
+            return 0
+        return betting.items_to_prove(np.ones(1), level, alpha, won=won) or math.inf
 
     def _open_tests(self) -> list[PairedTest]:
         stored_ended = self._stored_rows >= self._terms.baseline_items
         checks = [c for c in self._terms.checks if not (c == "regression" and stored_ended)]
         return [test for check in checks if not (test := self._tests[check, None]).settled]
-
-    def _awaited_items(self) -> int:
-        return sum(max(0, count) for count in self._awaited.values())
-
-    @property
-    def _clears_floor(self) -> bool:
-        """Stopping whenever the mean lies above the floor would let luck choose the moment."""
-        if self._terms.floor_is_met:
-            return True
-        evidence = betting.evidence(2 * np.array(self._anchors) - 1, 2 * self._floor - 1)
-        return evidence >= betting.threshold(self._terms.alpha)
 
     def conclude(self) -> list[CheckResult]:
         check_floor(self._anchors, self._floor, None)
@@ -203,7 +174,7 @@ class ScoreJudge(Judge):
 
     def not_measured(self, rows: list[Row]) -> list[str]:
         parts = []
-        for part in self._awaited:
+        for part in self._slices:
             held = [row for row in rows if row.arm.slice == part]
             scores = [self._anchor(row).value for row in held]
             if not scores:

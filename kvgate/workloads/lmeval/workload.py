@@ -22,7 +22,7 @@ from kvgate.core.code_digest import code_digest
 from kvgate.servers import Client, Installation, Reply
 from kvgate.stats.verdict import Verdict
 from kvgate.workloads.judges.base import Terms
-from kvgate.workloads.judges.scores import FEWEST_IN_SLICE
+from kvgate.workloads.judges.slices import FEWEST_IN_SLICE
 from kvgate.workloads.lmeval import harness
 from kvgate.workloads.lmeval.harness import Document
 from kvgate.workloads.lmeval.settings import LmevalSettings
