@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import replace
 
 from kvgate.core import KvgateError, MeasurementError
 from kvgate.profiles.schema import Arm
 from kvgate.run.halving import could_be_halved
 from kvgate.run.planning import CellPlan, plan_cell
 from kvgate.run.selection import CellSpec, Selection
-from kvgate.run.turns import PAIRED, REFERENCE_FIRST
+from kvgate.run.turns import choose_turns
 from kvgate.servers.command import check_launchable
 from kvgate.servers.pair.members import members_of
 from kvgate.servers.pool import Pool
@@ -24,6 +23,7 @@ class Agenda:
         self.progress = progress
         self._cells_in_run = cells_in_run
         self._plans: dict[CellSpec, CellPlan] = {}
+        self._prepared: set[CellSpec] = set()
         self._is_sized = False
         self.cells: list[CellSpec] = []
         self.waiting: list[CellSpec] = []
@@ -42,11 +42,17 @@ class Agenda:
     def planned(self) -> list[CellPlan]:
         return [self._plans[spec] for spec in self.cells if spec in self._plans]
 
+    def plan_again(self) -> None:
+        """After the pool has changed how its servers share the device."""
+        self._plans.clear()
+
     def _plan(self, spec: CellSpec) -> CellPlan:
         if spec not in self._plans:
-            spec.workload.prepare(self.progress)
-            plan = plan_cell(self._selection, spec, self._cells_in_run)
-            self._plans[spec] = self._with_halves(plan)
+            if spec not in self._prepared:
+                spec.workload.prepare(self.progress)
+                self._prepared.add(spec)
+            turns = choose_turns(self._selection, spec, self._pool)
+            self._plans[spec] = plan_cell(self._selection, spec, turns, self._cells_in_run)
         return self._plans[spec]
 
     def _size_pools(self) -> None:
@@ -56,15 +62,8 @@ class Agenda:
             with suppress(KvgateError):  # it is raised again when the cell is due
                 if len(self._plan(spec).sides) > 1:
                     self._pool.halved = {a.key for c in cells for a in (c.arm, c.reference)}
-                    break
-        self._plans = {spec: self._with_halves(plan) for spec, plan in self._plans.items()}
-
-    def _with_halves(self, plan: CellPlan) -> CellPlan:
-        sides = plan.reference, plan.arm
-        if plan.fits_together or not (self._pool.halved and self._pool.fit(sides)):
-            return plan
-        schedule = PAIRED if plan.schedule == REFERENCE_FIRST else plan.schedule
-        return replace(plan, schedule=schedule, fits_together=True)
+                    self.plan_again()
+                    return
 
     def check(self, plan: CellPlan) -> None:
         """Raise for everything that can be found wrong before a server starts."""

@@ -60,6 +60,13 @@ class Device:
     def stop_servers(self, *, keep_needed: bool = False) -> None:
         self.leases.keep_only(self.agenda.arms_ahead() if keep_needed else ())
 
+    def take_turns(self) -> None:
+        """Go on as with `together = false`. Nothing is kept of servers on kvgate's own shares."""
+        with self.leases.clock.waiting():
+            self.pool.take_turns()
+        self.recordings.forget()
+        self.agenda.plan_again()
+
     def close(self) -> None:
         self.stop_servers()
         self.recordings.close()

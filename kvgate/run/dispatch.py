@@ -5,7 +5,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, AsyncExitStack, nullcontext
+from contextlib import AsyncExitStack, nullcontext
 from dataclasses import dataclass, replace
 
 from kvgate.core import Item, Observation
@@ -54,7 +54,6 @@ class Dispatcher:
         self._reference_of = reference_of
         self._clock = clock
         self._build = build
-        self._reference_key = None if plan.reference.key == plan.arm.key else plan.reference.key
         self._quickest_s: float | None = None
         self._graders = asyncio.Semaphore(os.cpu_count() or 1)
         self._grading: list[asyncio.Future[Observation]] = []
@@ -72,7 +71,7 @@ class Dispatcher:
                 closing.push_async_callback(self._close, client)
             closing.push_async_callback(self._stop_grading)
             for client in self._clients:
-                with naming("warm-up"), self._waiting_for(client):
+                with naming("warm-up"), self._clock.waiting(client.name):
                     await workload.warm_up(client)
                 await closing.enter_async_context(
                     self._recordings[client].transfers.counting(client)
@@ -86,9 +85,6 @@ class Dispatcher:
                 reader.read,
                 reader.wanted,
             )
-
-    def _waiting_for(self, client: Client) -> AbstractContextManager[None]:
-        return self._clock.waiting(for_reference=client.name == self._reference_key)
 
     async def _close(self, client: Client) -> None:
         self._recordings[client].retries += client.retries
@@ -120,7 +116,7 @@ class Dispatcher:
 
     async def _observe(self, client: Client, item: Item, other: Observation | None) -> Observation:
         privacy = unquoted(item) if self._workload.private else nullcontext()
-        with naming(f"item {item.id}"), privacy, self._waiting_for(client):
+        with naming(f"item {item.id}"), privacy, self._clock.waiting(client.name):
             return await self._workload.ask(client, item, other)
 
     async def _pair(self, index: int, release: Release) -> Pair:

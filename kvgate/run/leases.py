@@ -12,6 +12,7 @@ from kvgate.core import MeasurementError
 from kvgate.profiles.schema import Arm
 from kvgate.run.selection import Selection
 from kvgate.servers import Client, RequestError, Server
+from kvgate.servers.launched import Cramped
 from kvgate.servers.pool import Pool
 
 T = TypeVar("T")
@@ -20,7 +21,8 @@ T = TypeVar("T")
 class EngineClock:
     """Adds up the time spent waiting for servers, counting overlapping waits once."""
 
-    def __init__(self) -> None:
+    def __init__(self, references: Collection[str]) -> None:
+        self._references = references
         self.seconds = 0.0
         self.reference_seconds = 0.0
         """The part for references. Time in which both sides work is shared evenly."""
@@ -28,7 +30,8 @@ class EngineClock:
         self._since = 0.0
 
     @contextmanager
-    def waiting(self, *, for_reference: bool = False) -> Iterator[None]:
+    def waiting(self, key: str | None = None) -> Iterator[None]:
+        for_reference = key in self._references
         self._book()
         self._waits[for_reference] += 1
         try:
@@ -63,9 +66,8 @@ class Leases:
         logs = selection.work_folder / "logs"
         together = selection.profile.together
         self.pool = Pool(selection.model, logs, progress, together=together, device=gpus)
-        self.clock = EngineClock()
         arms = {arm.key for arm, _ in selection.pairs}
-        self._references = {reference.key for _, reference in selection.pairs} - arms
+        self.clock = EngineClock({reference.key for _, reference in selection.pairs} - arms)
         self.start_seconds: list[float] = []
         """Of each lease that had to start a server."""
 
@@ -101,8 +103,7 @@ class Leases:
             finally:
                 await client.close()
 
-        waiting = self.clock.waiting(for_reference=server.arm.key in self._references)
-        with self.explained(), naming(what), waiting:
+        with self.explained(), naming(what), self.clock.waiting(server.arm.key):
             return asyncio.run(asked())
 
     @contextmanager
@@ -113,6 +114,8 @@ class Leases:
         except RequestError as error:
             with self.clock.waiting():
                 death = self.pool.post_mortem(error.server, hung=error.hung)
+            if death and error.server in self.pool.cramped:
+                raise Cramped(f"{error}.\n{death}", error.server) from None
             if death:
                 raise MeasurementError(f"{error}.\n{death}") from None
             error.args = (f"{error}.",)

@@ -15,6 +15,7 @@ from kvgate.run.evaluation import Evaluation, undiluted
 from kvgate.run.planning import CellPlan
 from kvgate.run.schedules import Schedules
 from kvgate.run.selection import CellSpec
+from kvgate.servers.launched import Cramped
 from kvgate.stats.verdict import Verdict, worst
 from kvgate.workloads.abilities import ChangesMethod
 from kvgate.workloads.assertions import Assertions
@@ -77,7 +78,7 @@ class Measurement:
             return self.result  # an error from before, or from an earlier try of the test, stands
         with self._counting_time():
             try:
-                self._run(self.device.agenda.plan(self.spec))
+                self._run_with_room()
             except NotApplicable as reason:
                 self.result.invalidate(str(reason))
                 self.result.left_out = str(reason)
@@ -120,6 +121,18 @@ class Measurement:
         asking = self.device.recordings.asking_s
         others = sum(asking.values()) - asking[self.result.arm, self.result.cell]
         return others + sum(self.device.leases.start_seconds)
+
+    def _run_with_room(self) -> None:
+        """A share of the GPU that kvgate chose must not cost a verdict."""
+        try:
+            self._run(self.device.agenda.plan(self.spec))
+        except Cramped as error:
+            self.result.notes.append(
+                f"{error.key} ran out of memory on the share of the GPU that kvgate gave it, so "
+                "the servers take turns from here on: set together = false to save that start"
+            )
+            self.device.take_turns()
+            self._run(self.device.agenda.plan(self.spec))
 
     def _run(self, plan: CellPlan) -> None:
         self.plan = plan

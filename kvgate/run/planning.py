@@ -11,7 +11,7 @@ from kvgate.run.budgets import check_budget
 from kvgate.run.cell_baselines import CellBaselines
 from kvgate.run.references import choose_references
 from kvgate.run.selection import CellSpec, Selection
-from kvgate.run.turns import ARM_FIRST, choose_turns, may_ask_arm_first
+from kvgate.run.turns import ARM_FIRST, Turns, may_ask_arm_first
 from kvgate.servers.attestation import storage
 from kvgate.servers.builds import formats_differ, is_one_format
 from kvgate.workloads.abilities import HasMethods
@@ -62,10 +62,9 @@ class CellPlan(CellSpec):
         return self.sides if any(seen.value < PERFECT for seen in first) else (self.arm,)
 
 
-def plan_cell(selection: Selection, spec: CellSpec, cells_in_run: int) -> CellPlan:
+def plan_cell(selection: Selection, spec: CellSpec, turns: Turns, cells_in_run: int) -> CellPlan:
     """The workload must be prepared."""
     check_budget(selection, spec)
-    turns = choose_turns(selection, spec)
     baselines = CellBaselines(selection, spec)
     against = choose_references(selection, spec, baselines)
     own = against.own_baseline

@@ -135,7 +135,7 @@ class Recordings:
         ours, theirs = self.attested(plan)
         if ours and theirs and plan.arm.claims_format:
             check_one_model(plan.arm, ours, plan.reference, theirs)
-            check_capacity(plan.arm, ours, plan.reference, theirs)
+            check_capacity(plan.arm, ours, plan.reference, theirs, plan.workload.model)
 
     def error(self, plan: CellPlan, arms: Sequence[Arm]) -> MeasurementError | None:
         """Return why recording one of these arms ahead failed."""
@@ -144,6 +144,10 @@ class Recordings:
     def check_recorded(self, plan: CellPlan, arms: Sequence[Arm]) -> None:
         if error := self.error(plan, arms):
             raise error
+
+    def forget(self) -> None:
+        self.close()
+        self._all.clear()
 
     def close(self) -> None:
         for recording in self._all.values():

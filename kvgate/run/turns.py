@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
+from kvgate.profiles.schema import Profile
 from kvgate.run.selection import CellSpec, Selection
 from kvgate.servers.device_sharing import can_swap, fit_together
+from kvgate.servers.pool import Pool
 from kvgate.workloads.base import ScoreWorkload
 
 PAIRED = "paired"
@@ -21,29 +23,28 @@ class Turns:
     """Over how many starts of each arm the samples are spread."""
 
 
-def choose_turns(selection: Selection, spec: CellSpec) -> Turns:
-    together = selection.profile.together
+def choose_turns(selection: Selection, spec: CellSpec, pool: Pool | None = None) -> Turns:
+    """Without the device's `pool`, no server is halved."""
+    together = pool.together if pool else selection.profile.together
     device = selection.device(spec.arm.name)
-    fits = fit_together([spec.reference, spec.arm], selection.model, together, device)
+    sides = spec.reference, spec.arm
+    fits = pool.fit(sides) if pool else fit_together(sides, selection.model, together, device)
     if spec.request.name != PAIRED or together:
         return Turns(spec.request.name, fits)
     if spec.quantity.is_interleaved:
-        return _interleaved(selection, spec, fits)
+        return _interleaved(selection.profile, spec, fits, can_swap(sides, together))
     has_one_url = bool(spec.arm.url) != bool(spec.reference.url)
     return Turns(PAIRED if fits and not has_one_url else REFERENCE_FIRST, fits)
 
 
-def _interleaved(selection: Selection, spec: CellSpec, fits: bool) -> Turns:
-    profile = selection.profile
+def _interleaved(profile: Profile, spec: CellSpec, fits: bool, swaps: bool) -> Turns:
     can_restart = not (spec.arm.url or spec.reference.url)
     is_sampled = spec.workload.minimum_items(profile.alpha) != 1
     if profile.timing_starts > 1 and can_restart and is_sampled:
         return Turns(ALTERNATING_STARTS, fits, profile.timing_starts)
     if fits:
         return Turns(PAIRED, fits)
-    if profile.timing_starts == 1 and can_swap([spec.reference, spec.arm], profile.together):
-        return Turns(SWAPPED, fits)
-    return Turns(REFERENCE_FIRST, fits)
+    return Turns(SWAPPED if profile.timing_starts == 1 and swaps else REFERENCE_FIRST, fits)
 
 
 def may_ask_arm_first(selection: Selection, spec: CellSpec) -> bool:

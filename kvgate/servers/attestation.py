@@ -67,6 +67,10 @@ def speaks_for_itself(arm: Arm, found: Attestation, reference: Arm, model: Model
         return False
     if not must_gain(arm, reference) or found.kv_capacity_tokens is None:
         return True
+    return _bytes_show_gain(found, model)
+
+
+def _bytes_show_gain(found: Attestation, model: Model) -> bool:
     stored = None if found.hybrid else found.bytes_per_token
     return stored is not None and 0 < _LEAST_GAIN_ON_CONFIG * stored <= full_precision_bytes(model)
 
@@ -85,14 +89,21 @@ def full_precision_bytes(model: Model) -> int:
     return _LEAST_FULL_PRECISION_BYTES * elements
 
 
-def check_capacity(arm: Arm, found: Attestation, reference: Arm, theirs: Attestation) -> None:
+def check_capacity(
+    arm: Arm, found: Attestation, reference: Arm, theirs: Attestation, model: Model
+) -> None:
     """Catch a server that names the format and ignores it: its pool is no larger."""
     ours = found.kv_capacity_tokens
     full = theirs.kv_capacity_tokens
     if not must_gain(arm, reference) or ours is None or full is None:
         return
-    if found.pool_share != theirs.pool_share:  # then its bytes have spoken for it
-        return
+    if found.pool_share != theirs.pool_share:
+        if _bytes_show_gain(found, model):
+            return
+        raise MeasurementError(
+            f"nothing shows that the KV dtype took effect: {arm.name} and {reference.name} had "
+            "different shares of the GPU, so their pools do not compare. Set together = false."
+        )
     # Memory profiling varies a little between launches.
     alike = found.hardware == theirs.hardware is not None and are_sized_alike(arm, reference)
     if ours == full or (alike and ours < LEAST_GAIN * full):

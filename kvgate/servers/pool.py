@@ -16,7 +16,7 @@ from kvgate.servers.device_sharing import fit_together, own_share
 from kvgate.servers.engines import ENGINES
 from kvgate.servers.engines.base import Amendment
 from kvgate.servers.installation import Installation
-from kvgate.servers.launched import DiedAtStart, LaunchedServer, Refused
+from kvgate.servers.launched import Cramped, DiedAtStart, LaunchedServer, Refused
 from kvgate.servers.needs import Needs
 from kvgate.servers.pair.server import PairServer
 from kvgate.servers.server import Server
@@ -40,7 +40,7 @@ class Pool:
         self._model = model
         self._logs = logs
         self._progress = progress
-        self._together = together
+        self.together = together
         self._device = device
         self.running: dict[str, Server] = {}
         self._refusals: dict[str, MeasurementError] = {}
@@ -54,6 +54,8 @@ class Pool:
         """Why they take turns after all."""
         self.halved: set[str] = set()
         """The arms that get half of the GPU, so that both sides of their cells fit."""
+        self.cramped: set[str] = set()
+        """Those that have run out of memory on a share that kvgate chose."""
         self.meanwhile: Callable[[], None] = lambda: None
         """A little work, for each time that a start is found not to be over."""
         self.starts = 0
@@ -109,6 +111,8 @@ class Pool:
         else:
             patience = 0
         cause = server.post_mortem(patience=patience)
+        if cause and isinstance(server, LaunchedServer) and server.is_cramped():
+            self.cramped.add(key)
         if cause or sick:
             self.running.pop(key).stop()
         return cause
@@ -127,7 +131,15 @@ class Pool:
         return self.running[arm.key]
 
     def fit(self, arms: Sequence[Arm]) -> bool:
-        return fit_together(arms, self._model, self._together, self._device, self.halved)
+        return fit_together(arms, self._model, self.together, self._device, self.halved)
+
+    def take_turns(self) -> None:
+        """Stop every server. From now on each runs alone, with the share that its arm declares."""
+        self.keep_only(())
+        self.together = False
+        self.halved.clear()
+        self.cramped.clear()
+        self._refusals = {k: e for k, e in self._refusals.items() if not isinstance(e, Cramped)}
 
     def _make_room(self, arm: Arm, leased: Sequence[Arm], *, timed: bool) -> None:
         needed = {each.key: each for each in (leased if self.fit(leased) else [arm])}
@@ -218,7 +230,7 @@ class Pool:
         model = self._model
         if arm.stand_in:
             model = stand_in_model(model, arm.stand_in, lambda: self.installation(arm).python)
-        if self._together is None:
+        if self.together is None:
             start = replace(start, share=own_share(arm, model, self._device, self.halved))
         kind = PairServer if arm.prefill else LaunchedServer
         server = kind(launch, model, log, tick, self._device, self.needs, start)

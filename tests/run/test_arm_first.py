@@ -8,9 +8,10 @@ from model_configs import GIB, LAGUNA, QWEN_4B
 from project import scripted
 
 from kvgate.cli import main
-from kvgate.core import Model
+from kvgate.core import Attestation, MeasurementError, Model
 from kvgate.profiles.schema import Arm
 from kvgate.run.ahead import EarlyItems
+from kvgate.servers.attestation import check_capacity
 from kvgate.servers.device_sharing import fit_together
 from kvgate.servers.endpoint import Endpoint
 from kvgate.servers.engines.vllm.evidence import read_facts
@@ -166,6 +167,13 @@ def test_some_runs_always_ask_both(gpu, top, flags):
     assert (run.verdicts, run.checks["effect"]["other_value"]) == (["pass"], 1)
 
 
+@pytest.mark.parametrize(("loss", "verdict", "starts"), [(0, "pass", 1), (0.8, "fail", 2)])
+def test_retrieval_asks_the_arm_first_too(gpu, loss, verdict, starts):
+    retrieval = {"tasks": ["sweep"], "lengths": [512], "margin": 0.1, "items": 200}
+    project = gpu({"loss": loss}, retrieval=retrieval)
+    assert (project.run("-m", "retrieval").verdicts, len(project.starts)) == ([verdict], starts)
+
+
 def test_a_subclass_still_gets_the_references_reply(gpu):
     project = gpu()
     project.pytester.makepyfile(
@@ -236,6 +244,64 @@ def test_pinned_pools_fit_by_their_size(gpu, pool, fits):
     assert fit_together([arm, arm], Model(str(project.model)), None) is fits
     assert project.run().code == 0
     assert shares(project) == ["0.31" if fits else "0.56"] * 2
+
+
+TOO_SMALL = {"lacks_pool": True}
+RUNS_OUT = {"fault": "oom", "at": 3}
+
+
+@pytest.mark.parametrize("end", [TOO_SMALL, RUNS_OUT], ids=["at its start", "in a cell"])
+@pytest.mark.parametrize("side", ["arm", "reference"])
+@pytest.mark.parametrize(("loss", "verdict"), [(0.01, "pass"), (0.8, "fail")])
+def test_servers_that_lack_memory_on_halves_take_turns(gpu, end, side, loss, verdict):
+    sides = {"arm": {"loss": loss, "seed": 1}, "reference": {}}
+    sides[side]["on_share"] = {"0.45": end}
+    project = gpu(needle={"lengths": [512, 640]}, **sides)
+    run = project.run()
+    assert run.verdicts == [verdict] * 2, run.text
+    assert "ran out of memory on the share of the GPU that kvgate gave it" in run.text
+    assert shares(project)[-2:] == ["0.9"] * 2
+    assert not any(each["pool_share"] for cell in run.cells for each in cell["servers"].values())
+
+
+def test_so_do_two_that_start_at_once(gpu):
+    project = gpu({"on_share": {"0.45": TOO_SMALL}}, drift=DRIFT)
+    assert project.run().verdicts == ["pass"] * 3
+    assert (project.starts[-2:], shares(project)[-2:]) == (["auto", "fp8"], ["0.9"] * 2)
+
+
+def test_a_pinned_pool_that_lacks_memory_beside_another_takes_turns(gpu):
+    cramped = {"on_share": {"0.31": TOO_SMALL}}
+    project = gpu({"loss": 0.01, "seed": 1}, cramped, args=["--kv-cache-memory-bytes", "10G"])
+    assert project.run().verdicts == ["pass"]
+    assert project.starts == ["fp8", "fp8", "auto"]
+
+
+def test_taking_turns_after_all_still_shows_a_format_that_is_ignored(gpu):
+    ignored = {"capacity": 40_000, "on_share": {"0.45": RUNS_OUT | {"capacity": 80_000}}}
+    gpu(ignored).run().assert_error("the KV dtype did not take effect")
+
+
+@pytest.mark.parametrize(
+    ("arm", "cause", "starts"),
+    [
+        (TOO_SMALL, "No available", []),
+        (RUNS_OUT, "OutOfMemoryError", ["0.45", "0.9"]),
+        (RUNS_OUT | {"fault": "kill"}, "an illegal", ["0.45"]),
+    ],
+)
+def test_any_other_death_is_still_an_error(gpu, arm, cause, starts):
+    project = gpu(arm)
+    project.run().assert_error(cause)
+    assert shares(project) == starts
+
+
+def test_pools_of_different_shares_prove_no_format_by_their_size():
+    sides = [Arm(name=kv, kv=kv, reference="auto") for kv in ("fp8", "auto")]
+    ours = Attestation(engine="vllm", kv_capacity_tokens=90_000)
+    theirs = Attestation(engine="vllm", kv_capacity_tokens=45_000, pool_share=0.45)
+    with pytest.raises(MeasurementError, match="nothing shows that the KV dtype took effect"):
+        check_capacity(sides[0], ours, sides[1], theirs, Model("any"))
 
 
 def test_first_prompts_are_built_during_the_start(gpu, monkeypatch):

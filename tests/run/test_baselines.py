@@ -11,6 +11,7 @@ from kvgate.run.baselines import read_baseline, render_baseline
 from kvgate.run.flags import Flags
 from kvgate.run.planning import plan_cell
 from kvgate.run.selection import Selection
+from kvgate.run.turns import choose_turns
 from kvgate.workloads import WORKLOADS
 
 
@@ -169,7 +170,7 @@ def test_an_update_rewrites_selected_snapshots_and_deletes_none(pytester):
 def test_the_committed_baselines_are_current(profile):
     selection = Selection(Flags(profile=profile, kv="int4_kivi"), REPOSITORY, REPOSITORY)
     for cell in selection.cells(WORKLOADS["needle"]):
-        plan = plan_cell(selection, cell, 1)
+        plan = plan_cell(selection, cell, choose_turns(selection, cell), 1)
         assert plan.reference_baseline.count == plan.own_baseline.count == cell.workload.budget
         for index, seen in enumerate(plan.own_baseline.items):
             assert seen.prompt == cell.workload.item(index).digest

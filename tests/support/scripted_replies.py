@@ -114,6 +114,9 @@ def whole_reply(server, body, fault):
     if fault == "kill":
         print("RuntimeError: CUDA error: an illegal memory access", flush=True)
         os.kill(os.getpid(), signal.SIGKILL)
+    if fault == "oom":
+        print("torch.OutOfMemoryError: CUDA out of memory", flush=True)
+        os.kill(os.getpid(), signal.SIGKILL)
     if fault == "hang":
         time.sleep(30)
     good = {"choices": [choice], "usage": usage}

@@ -43,6 +43,7 @@ def main(on_listening=lambda: None):
     parser.add_argument("--kv-cache-dtype-skip-layers", nargs="+", default=[], dest="skipped")
     args, others = parser.parse_known_args()
     script |= script.get("planted", {}).get(args.fault, {})
+    script |= script.get("on_share", {}).get(others[-1] if others else "", {})
     if script.get("first_start") and not has_started(args.kv_cache_dtype):
         script |= script["first_start"]
     if layers := script.get("layer_drifts"):
@@ -72,6 +73,8 @@ def main(on_listening=lambda: None):
         while turn != "now" and not Path(turn).exists():
             time.sleep(0.01)
         print("kvgate: this start shares the GPU")
+    if script.get("lacks_pool"):
+        sys.exit("ValueError: No available memory. Try increasing `gpu_memory_utilization`")
     script["connector"], script["drafts"] = announce(others, script)
     print(script.get("log", ""), flush=True)
     time.sleep(script.get("starts_after", 0))

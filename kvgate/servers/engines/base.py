@@ -20,8 +20,6 @@ STORE = "KVGATE_STORE"
 """The variable for a launch's own temporary folder, in which a connector can keep its entries."""
 USABLE = 0.92
 """Of a device. Each server also holds a CUDA context and its graphs, outside of its share."""
-BRIEF_SPINS = {"GOMP_SPINCOUNT": "4000"}
-"""On a shared machine, an OpenMP thread that spins for long starves the one that it waits for."""
 _RUNTIME_BYTES = 2 * 2**30
 _SHORT_FLAG = re.compile(r"-[A-Za-z]")
 
@@ -115,6 +113,10 @@ class Engine(ABC):
         """Say whether its pool has a size of its own, whatever its share."""
         return False
 
+    def asks_for_memory(self, error: str) -> bool:
+        """Say whether an error in a server's log is a lack of the device's memory."""
+        return False
+
     def starts_at_once(self, arm: Arm) -> bool:
         """Say whether it can start while another does. Many size their pool by free memory."""
         return False
@@ -155,6 +157,11 @@ class Engine(ABC):
     def explain_death(self, arm: Arm, log: str, formats: list[str]) -> str | None:
         """Return the fix for a start-up failure that this engine is known for."""
         return None
+
+
+def brief_spins() -> dict[str, str]:
+    """On a shared core, an OpenMP thread that spins for long starves the one that it waits for."""
+    return {"GOMP_SPINCOUNT": os.environ.get("GOMP_SPINCOUNT", "4000")}
 
 
 def flag_name(word: str) -> str:

@@ -10,7 +10,7 @@ from kvgate.embedded.settings import DEFAULT_POOL_MIB
 from kvgate.profiles.schema import Arm
 from kvgate.servers.chunks import ChunkRecords, InReply
 from kvgate.servers.endpoint import Endpoint
-from kvgate.servers.engines.base import BRIEF_SPINS, Engine, flag_value, host_share, options
+from kvgate.servers.engines.base import Engine, brief_spins, flag_value, host_share, options
 from kvgate.servers.installation import Installation
 from kvgate.servers.logs import ServerLog
 from kvgate.servers.needs import Needs
@@ -70,7 +70,7 @@ class Embedded(Engine):
             # oneDNN keeps a kernel for each prompt length, and few come twice.
             "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64",
             "LRU_CACHE_CAPACITY": "64",
-            **BRIEF_SPINS,
+            **brief_spins(),
         } | ({"KVGATE_HOOKS": "tap_embedded"} if needs.tap else {})
 
     def facts(self, endpoint: Endpoint, log: str) -> dict[str, Any]:

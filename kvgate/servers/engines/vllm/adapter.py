@@ -7,7 +7,7 @@ from kvgate.profiles.schema import Arm
 from kvgate.servers.chunks import ChunkRecords, IterationLog
 from kvgate.servers.dialect import Body, Dialect
 from kvgate.servers.endpoint import Endpoint
-from kvgate.servers.engines.base import BRIEF_SPINS, Amendment, flag_name, flag_value, options
+from kvgate.servers.engines.base import Amendment, brief_spins, flag_name, flag_value, options
 from kvgate.servers.engines.vllm import connectors, evidence, small_server, start_steps
 from kvgate.servers.engines.vllm.ranks import Ranks
 from kvgate.servers.engines.vllm.sharing import Sharing
@@ -95,7 +95,7 @@ class Vllm(Sharing):
         if needs.tap:
             hooks += ["tap_kivi", "tap_scheduler"]
         routes = {"VLLM_SERVER_DEV_MODE": "1"} if needs.resets else {}
-        spins = {} if needs.steady_times else BRIEF_SPINS  # they make a CPU build's times vary
+        spins = {} if needs.steady_times else brief_spins()  # they make a CPU build's times vary
         return {
             **routes,
             **spins,

@@ -21,6 +21,7 @@ _CPU_POOL = "VLLM_CPU_KVCACHE_SPACE"
 _WEIGHTS = re.compile(r"Model loading took ([\d.]+) GiB")
 # Pinned memory is handed out in powers of two, and both arms keep theirs.
 _HOST_COPIES = 2
+_NO_MEMORY = re.compile(r"Error\b.*(out of memory|(gpu|GPU).memory.utilization)")
 _HOOK_LINE = "kvgate: this start shares the GPU"
 
 
@@ -51,6 +52,9 @@ class Sharing(Engine):
 
     def pins_pool(self, arm: Arm) -> bool:
         return bool(flag_value(arm.args, "--kv-cache-memory-bytes"))
+
+    def asks_for_memory(self, error: str) -> bool:
+        return bool(_NO_MEMORY.search(error))
 
     def starts_at_once(self, arm: Arm) -> bool:
         return arm.prefill is None if self.on_gpu(arm) else _CPU_POOL in arm.env
