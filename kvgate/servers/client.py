@@ -128,8 +128,13 @@ class Client:
     def turned_down(self, status: int, text: str) -> RequestError:
         hint = ". Set KVGATE_API_KEY to its key" if status in (401, 403) else ""
         cause = self._cause(text)
-        error = self.invalid(f"answered HTTP {status}: {cause}{hint}", refused=status < 500)
-        error.is_not_finite = bool(_NOT_FINITE.search(cause))
+        # vLLM answers 400 when a NaN cannot be written as JSON, though the fault is its own.
+        is_not_finite = bool(_NOT_FINITE.search(cause))
+        if is_not_finite:
+            hint = ". Its logits hold NaN or infinity"
+        refused = status < 500 and not is_not_finite
+        error = self.invalid(f"answered HTTP {status}: {cause}{hint}", refused=refused)
+        error.is_not_finite = is_not_finite
         error.is_internal = status == 500
         return error
 

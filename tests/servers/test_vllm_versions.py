@@ -168,11 +168,21 @@ def test_layers_that_all_store_full_precision_outrank_the_flag():
     assert facts("kvgate: an attention layer stores auto", asked="bfloat16")[1] == "bfloat16"
 
 
+def test_nan_logits_are_not_taken_for_a_hook_that_does_not_fit(project, installed):
+    table = {"lengths": [64], "positions": 8, "far_positions": 0, "tail": 0.5, "items": 6}
+    arms = {"auto": installed(forces="processor"), "fp8": installed(overflows=True)}
+    project.profile(needle=False, drift=table, arms=arms)
+    run = project.run()
+    run.assert_error("answered HTTP 400: Out of range float", "Its logits hold NaN or infinity")
+    assert "portable" not in run.cell["error"]
+
+
 def test_drift_does_not_step_around_a_hook_that_does_not_fit(project, installed):
     table = {"lengths": [64], "positions": 8, "far_positions": 0, "tail": 0.5, "items": 6}
     arms = {"auto": installed(), "fp8": installed(drift=0.1)}
     project.profile(needle=False, drift=table, arms=arms)
-    project.run().assert_error("cannot be made to decode a given text", "portable = true")
+    words = "did not decode the tokens that it was given. It cannot be made to decode a given text"
+    project.run().assert_error(words, "portable = true")
     project.profile(needle=False, drift=table | {"portable": True}, arms=arms)
     assert project.run().verdicts == ["pass"]
 

@@ -50,6 +50,8 @@ def logprobs_reply(server, body):
         forced = body.get("kvgate_forced_token_ids")
     if forced and "decode_fails" in script:
         return {"error": "the decode kernel faulted"}, 500
+    if script.get("overflows"):
+        return {"error": "Out of range float values are not JSON compliant: nan"}, 400
     text = forced or [0] * (sampling or body)["max_tokens"]
     cached = {"cached_tokens": server.cached_tokens(prompt, body.get("cache_salt"))}
     if when := script.get("drifts_when"):

@@ -151,18 +151,30 @@ METHODS: dict[str, Method] = {
 PORTABLE = 2
 
 
-async def best_method(client: Client, document: list[int], top: int, first: int | None) -> int:
+async def best_method(
+    client: Client, document: list[int], top: int, first: int | None, *, must_force: bool = False
+) -> int:
     """Probe, since servers ignore fields that they do not know. Return an index of METHODS."""
     methods = list(METHODS.values())
     numbers = [number for number in range(len(methods)) if number != PORTABLE]
+    refusals = {}
     for number in sorted(numbers, key=lambda number: number != first):
         try:
             await methods[number](client, document[:8], document[-1:-9:-1], top)
         except RequestError as error:
             if not error.refused:  # a broken decode path must not be stepped around
                 raise
+            refusals[methods[number]] = error
         else:
             return number
+    if must_force:
+        refusal = refusals[processed]
+        refusal.args = (
+            f"{refusal}. It cannot be made to decode a given text, so drift may miss its decode "
+            "kernel. Look for 'kvgate: the hook' in its log, and remove any --logprobs-mode. To "
+            "accept that, set portable = true in [drift]",
+        )
+        raise refusal
     return PORTABLE
 
 

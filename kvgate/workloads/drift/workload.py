@@ -119,13 +119,8 @@ class DocumentDrift(AtEachLength[DriftSettings]):
     async def warm_up(self, client: Client) -> None:
         number = PORTABLE
         if self._wanted != PORTABLE:
-            number = await best_method(client, self._probe(), self.settings.top, self._wanted)
-            if number == PORTABLE and has_forcing_hook(client):
-                raise client.invalid(
-                    "cannot be made to decode a given text, so drift may miss its decode kernel. "
-                    "Look for 'kvgate: the hook' in its log, and remove any --logprobs-mode. To "
-                    "accept that, set portable = true in [drift]"
-                )
+            probe = self._probe(), self.settings.top, self._wanted
+            number = await best_method(client, *probe, must_force=has_forcing_hook(client))
         self._methods[client.name] = number
         _one_method(set(self._methods.values()))
 
