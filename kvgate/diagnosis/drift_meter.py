@@ -10,6 +10,7 @@ from kvgate.diagnosis.passages import Passage
 from kvgate.profiles.schema import Arm
 from kvgate.run.leases import Leases
 from kvgate.servers import Client, RequestError, Server
+from kvgate.servers.pool import Cramped
 from kvgate.servers.tap import Order, Receipt, ordered
 from kvgate.stats.divergence import kl_by_position
 from kvgate.workloads.drift.methods import METHODS, PORTABLE, Tops, best_method
@@ -44,7 +45,11 @@ class DriftMeter:
         kept = [arm for arm in others if not (arm.variant and is_trial_over)]
         self._recent = [*kept, *arms][-2:]
         self.leases.keep_only({arm.key for arm in self._recent})
-        server = self.leases.lease(arms if self.leases.pool.fit(arms) else arms[-1:])[-1]
+        try:
+            server = self.leases.lease(arms if self.leases.pool.fit(arms) else arms[-1:])[-1]
+        except Cramped:
+            self.leases.pool.take_turns()
+            (server,) = self.leases.lease(arms[-1:])
         self.attested[server.arm.key] = server.attestation
         return server
 

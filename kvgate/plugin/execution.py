@@ -104,7 +104,7 @@ class Execution:
             # One that has died must not be replaced or stopped unseen.
             if server is None or server.post_mortem():
                 device.leases.check_alive()
-            (server,) = device.lease(measurement.spec, [arms[name]])
+            (server,) = measurement.with_room(lambda: device.lease(measurement.spec, [arms[name]]))
             self._leases += 1
             result.servers[server.arm.key] = server.attestation
             if name in self._arms and not device.selection.profile.waiver(name, result.cell):

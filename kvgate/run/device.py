@@ -61,7 +61,7 @@ class Device:
         self.leases.keep_only(self.agenda.arms_ahead() if keep_needed else ())
 
     def take_turns(self) -> None:
-        """Go on as with `together = false`. Nothing is kept of servers on kvgate's own shares."""
+        """Go on as with `together = false`. Each cell that is not over meets its servers anew."""
         with self.leases.clock.waiting():
             self.pool.take_turns()
         self.recordings.forget()

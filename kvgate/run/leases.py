@@ -12,7 +12,6 @@ from kvgate.core import MeasurementError
 from kvgate.profiles.schema import Arm
 from kvgate.run.selection import Selection
 from kvgate.servers import Client, RequestError, Server
-from kvgate.servers.launched import Cramped
 from kvgate.servers.pool import Pool
 
 T = TypeVar("T")
@@ -114,10 +113,9 @@ class Leases:
         except RequestError as error:
             with self.clock.waiting():
                 death = self.pool.post_mortem(error.server, hung=error.hung)
-            if death and error.server in self.pool.cramped:
-                raise Cramped(f"{error}.\n{death}", error.server) from None
             if death:
-                raise MeasurementError(f"{error}.\n{death}") from None
+                advice = self.pool.crowding(error.server) if self.pool.halved else ""
+                raise MeasurementError(f"{error}.\n{death}{advice}") from None
             error.args = (f"{error}.",)
             raise
 

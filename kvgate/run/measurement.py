@@ -2,9 +2,10 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 from kvgate.core import CellResult, InputError, KvgateError, NotApplicable, Row, redact
 from kvgate.run import notes, private
@@ -15,7 +16,7 @@ from kvgate.run.evaluation import Evaluation, undiluted
 from kvgate.run.planning import CellPlan
 from kvgate.run.schedules import Schedules
 from kvgate.run.selection import CellSpec
-from kvgate.servers.launched import Cramped
+from kvgate.servers.pool import Cramped
 from kvgate.stats.verdict import Verdict, worst
 from kvgate.workloads.abilities import ChangesMethod
 from kvgate.workloads.assertions import Assertions
@@ -23,6 +24,7 @@ from kvgate.workloads.judges.base import BASELINE, Judge
 
 _EXAMPLES = 3
 _RESULT_TEXT = 4000
+T = TypeVar("T")
 
 
 class Measurement:
@@ -78,7 +80,7 @@ class Measurement:
             return self.result  # an error from before, or from an earlier try of the test, stands
         with self._counting_time():
             try:
-                self._run_with_room()
+                self.with_room(lambda: self._run(self.device.agenda.plan(self.spec)))
             except NotApplicable as reason:
                 self.result.invalidate(str(reason))
                 self.result.left_out = str(reason)
@@ -87,6 +89,15 @@ class Measurement:
             finally:
                 self._add_evidence()
         return self.result
+
+    def with_room(self, work: Callable[[], T]) -> T:
+        """A share of the GPU that kvgate chose must not cost a verdict."""
+        try:
+            return work()
+        except Cramped as error:
+            self.result.notes.append(error.note)
+            self.device.take_turns()
+            return work()
 
     def skip(self) -> None:
         """Drop a cell that has not begun. Its result stays an ERROR, so leave it out of the run."""
@@ -121,18 +132,6 @@ class Measurement:
         asking = self.device.recordings.asking_s
         others = sum(asking.values()) - asking[self.result.arm, self.result.cell]
         return others + sum(self.device.leases.start_seconds)
-
-    def _run_with_room(self) -> None:
-        """A share of the GPU that kvgate chose must not cost a verdict."""
-        try:
-            self._run(self.device.agenda.plan(self.spec))
-        except Cramped as error:
-            self.result.notes.append(
-                f"{error.key} ran out of memory on the share of the GPU that kvgate gave it, so "
-                "the servers take turns from here on: set together = false to save that start"
-            )
-            self.device.take_turns()
-            self._run(self.device.agenda.plan(self.spec))
 
     def _run(self, plan: CellPlan) -> None:
         self.plan = plan

@@ -13,6 +13,7 @@ from kvgate.run.transfers import Transfers
 from kvgate.servers import Server
 from kvgate.servers.attestation import check_capacity
 from kvgate.servers.builds import check_one_model
+from kvgate.servers.pool import Cramped
 from kvgate.workloads.abilities import method_of
 
 Pair = tuple[Observation, Observation | None]
@@ -146,8 +147,13 @@ class Recordings:
             raise error
 
     def forget(self) -> None:
+        """Keep only the errors that taking turns will not mend."""
         self.close()
+        errors = {key: each.error for key, each in self._all.items()}
         self._all.clear()
+        for key, error in errors.items():
+            if not isinstance(error, Cramped):
+                self._all[key].error = error
 
     def close(self) -> None:
         for recording in self._all.values():

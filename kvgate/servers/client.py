@@ -34,7 +34,9 @@ COMPLETIONS = "/v1/completions"
 _FRAMES_A_TOKEN = 4
 _SPARE_FRAMES = 1000
 # How engines word it. None has an error code for it.
-_NOT_FINITE = re.compile(r"not finite|\bnan\b|out of range float", re.IGNORECASE)
+_NOT_FINITE = re.compile(r"logits are not finite|out of range float values", re.IGNORECASE)
+# A refusal may quote its request, so this word counts only in an error of the server's own.
+_NAN = re.compile(r"not finite|\bnan\b", re.IGNORECASE)
 T = TypeVar("T")
 
 
@@ -129,7 +131,7 @@ class Client:
         hint = ". Set KVGATE_API_KEY to its key" if status in (401, 403) else ""
         cause = self._cause(text)
         # vLLM answers 400 when a NaN cannot be written as JSON, though the fault is its own.
-        is_not_finite = bool(_NOT_FINITE.search(cause))
+        is_not_finite = bool(_NOT_FINITE.search(cause) or (status >= 500 and _NAN.search(cause)))
         if is_not_finite:
             hint = ". Its logits hold NaN or infinity"
         refused = status < 500 and not is_not_finite

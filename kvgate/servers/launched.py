@@ -60,14 +60,8 @@ class DiedAtStart(MeasurementError):
         super().__init__(message)
         self.causes = causes
         """The errors in its log."""
-
-
-class Cramped(MeasurementError):
-    """A server has run out of memory on a share of the GPU that kvgate chose."""
-
-    def __init__(self, message: str, key: str) -> None:
-        super().__init__(message)
-        self.key = key
+        self.may_be_cramped = False
+        """It lacked memory, and kvgate has chosen its share of the GPU."""
 
 
 @dataclass(frozen=True)
@@ -181,10 +175,6 @@ class LaunchedServer(Server):
             return self._with_log(f"the server for {self.arm.key} {ending}")
         return self._second.post_mortem() if self._second else None
 
-    def is_cramped(self) -> bool:
-        causes = logs.causes_in(self.log.tail())
-        return bool(self.start.share) and any(map(self._engine.asks_for_memory, causes))
-
     def log_size(self) -> int:
         return self.log.size
 
@@ -235,11 +225,13 @@ class LaunchedServer(Server):
                 log = self.log.read()
                 if amendment := self._engine.amend(self.arm, log):
                     raise Refused(cause, amendment, log)
-                if self.is_cramped():
-                    raise Cramped(cause, self.arm.key)
                 fix = self._engine.explain_death(self.arm, log, self._formats())
                 causes = logs.causes_in(self.log_tail())
-                raise DiedAtStart(f"{fix}\n{cause}" if fix else cause, causes)
+                death = DiedAtStart(f"{fix}\n{cause}" if fix else cause, causes)
+                uncensored = logs.causes_in(self.log.tail())
+                if self.start.share and any(map(self._engine.asks_for_memory, uncensored)):
+                    death.may_be_cramped = True
+                raise death
             if time.monotonic() > deadline:
                 raise MeasurementError(
                     self._with_log(

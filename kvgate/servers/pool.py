@@ -16,13 +16,27 @@ from kvgate.servers.device_sharing import fit_together, own_share
 from kvgate.servers.engines import ENGINES
 from kvgate.servers.engines.base import Amendment
 from kvgate.servers.installation import Installation
-from kvgate.servers.launched import Cramped, DiedAtStart, LaunchedServer, Refused
+from kvgate.servers.launched import DiedAtStart, LaunchedServer, Refused
 from kvgate.servers.needs import Needs
 from kvgate.servers.pair.server import PairServer
 from kvgate.servers.server import Server
 from kvgate.servers.stand_in.store import stand_in_model
 from kvgate.servers.start import Start
 from kvgate.servers.url import UrlServer
+
+
+class Cramped(MeasurementError):
+    """A server could not start in the room that kvgate chose for it.
+
+    One that runs out of memory later is never this: a second try would hide a leak.
+    """
+
+    def __init__(self, death: DiedAtStart, key: str) -> None:
+        super().__init__(str(death))
+        self.note = (
+            f"{key} could not start on the share of the GPU that kvgate gave it, so the servers "
+            "take turns from here on: set together = false to save that start"
+        )
 
 
 class Pool:
@@ -54,8 +68,6 @@ class Pool:
         """Why they take turns after all."""
         self.halved: set[str] = set()
         """The arms that get half of the GPU, so that both sides of their cells fit."""
-        self.cramped: set[str] = set()
-        """Those that have run out of memory on a share that kvgate chose."""
         self.meanwhile: Callable[[], None] = lambda: None
         """A little work, for each time that a start is found not to be over."""
         self.starts = 0
@@ -111,8 +123,6 @@ class Pool:
         else:
             patience = 0
         cause = server.post_mortem(patience=patience)
-        if cause and isinstance(server, LaunchedServer) and server.is_cramped():
-            self.cramped.add(key)
         if cause or sick:
             self.running.pop(key).stop()
         return cause
@@ -138,7 +148,7 @@ class Pool:
         self.keep_only(())
         self.together = False
         self.halved.clear()
-        self.cramped.clear()
+        self.may_sleep.clear()
         self._refusals = {k: e for k, e in self._refusals.items() if not isinstance(e, Cramped)}
 
     def _make_room(self, arm: Arm, leased: Sequence[Arm], *, timed: bool) -> None:
@@ -205,16 +215,23 @@ class Pool:
             self._amendments[arm.key].append(refusal.amendment)
         except MeasurementError as error:
             if not start.sleeps:
-                error.args = (f"{error}{self._crowding(arm)}",)
-                self._refusals[arm.key] = error
-                raise
+                raise self._refuse(arm, error) from None
             self._give_up_sleep(f"{arm.key} did not start in sleep mode")
         return self._start(arm)
 
-    def _crowding(self, arm: Arm) -> str:
-        if arm.key in self.halved:
+    def _refuse(self, arm: Arm, error: MeasurementError) -> MeasurementError:
+        crowding = self.crowding(arm.key)
+        error.args = (f"{error}{crowding}",)
+        if crowding and isinstance(error, DiedAtStart) and error.may_be_cramped:
+            error = Cramped(error, arm.key)
+        self._refusals[arm.key] = error
+        return error
+
+    def crowding(self, key: str) -> str:
+        """Return a line of advice for a server's death, unless it had the device to itself."""
+        if key in self.halved:
             return "\nIt had half of the GPU. If it lacks memory, set together = false."
-        beside = [key for key, server in self.running.items() if not server.arm.url]
+        beside = [other for other, server in self.running.items() if not server.arm.url]
         hint = f"\nIf it lacks memory beside {', '.join(beside)}, set together = false."
         return hint if beside else ""
 

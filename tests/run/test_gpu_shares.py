@@ -63,19 +63,18 @@ def test_pinned_pools_fit_by_their_size(gpu, pool, fits):
 
 
 TOO_SMALL = {"lacks_pool": True}
-RUNS_OUT = {"fault": "oom", "at": 3}
+PINNED = ["--kv-cache-memory-bytes", "10G"]
 
 
-@pytest.mark.parametrize("end", [TOO_SMALL, RUNS_OUT], ids=["at its start", "in a cell"])
 @pytest.mark.parametrize("side", ["arm", "reference"])
 @pytest.mark.parametrize(("loss", "verdict"), [(0.01, "pass"), (0.8, "fail")])
-def test_servers_that_lack_memory_on_halves_take_turns(gpu, end, side, loss, verdict):
+def test_servers_that_cannot_start_on_halves_take_turns(gpu, side, loss, verdict):
     sides = {"arm": {"loss": loss, "seed": 1}, "reference": {}}
-    sides[side]["on_share"] = {"0.45": end}
+    sides[side]["on_share"] = {"0.45": TOO_SMALL}
     project = gpu(needle={"lengths": [512, 640]}, **sides)
     run = project.run()
     assert run.verdicts == [verdict] * 2, run.text
-    assert "ran out of memory on the share of the GPU that kvgate gave it" in run.text
+    assert "could not start on the share of the GPU that kvgate gave it" in run.text
     assert shares(project)[-2:] == ["0.9"] * 2
     assert not any(each["pool_share"] for cell in run.cells for each in cell["servers"].values())
 
@@ -88,28 +87,37 @@ def test_so_do_two_that_start_at_once(gpu):
 
 def test_a_pinned_pool_that_lacks_memory_beside_another_takes_turns(gpu):
     cramped = {"on_share": {"0.31": TOO_SMALL}}
-    project = gpu({"loss": 0.01, "seed": 1}, cramped, args=["--kv-cache-memory-bytes", "10G"])
+    project = gpu({"loss": 0.01, "seed": 1}, cramped, args=PINNED)
     assert project.run().verdicts == ["pass"]
     assert project.starts == ["fp8", "fp8", "auto"]
 
 
+def test_so_do_those_of_a_plain_test(gpu):
+    project = gpu(reference={"on_share": {"0.31": TOO_SMALL}}, args=PINNED)
+    test = "def test_it(kv_servers): assert kv_servers.lease('fp8') and kv_servers.lease('auto')"
+    project.pytester.makepyfile(test_plain=test)
+    run = project.run("test_plain.py")
+    assert (run.code, project.starts) == (0, ["fp8", "auto"]), run.text
+
+
 def test_taking_turns_after_all_still_shows_a_format_that_is_ignored(gpu):
-    ignored = {"capacity": 40_000, "on_share": {"0.45": RUNS_OUT | {"capacity": 80_000}}}
-    gpu(ignored).run().assert_error("the KV dtype did not take effect")
+    ignored = {"capacity": 40_000, "loss": 0.01, "seed": 1, "on_share": {"0.45": {"log": ""}}}
+    run = gpu(ignored, {"on_share": {"0.45": TOO_SMALL}}).run()
+    run.assert_error("the KV dtype did not take effect")
+    assert "take turns from here on" in run.text
 
 
-@pytest.mark.parametrize(
-    ("arm", "cause", "starts"),
-    [
-        (TOO_SMALL, "No available", []),
-        (RUNS_OUT, "OutOfMemoryError", ["0.45", "0.9"]),
-        (RUNS_OUT | {"fault": "kill"}, "an illegal", ["0.45"]),
-    ],
-)
-def test_any_other_death_is_still_an_error(gpu, arm, cause, starts):
-    project = gpu(arm)
-    project.run().assert_error(cause)
-    assert shares(project) == starts
+def test_a_server_that_cannot_start_alone_either_is_an_error(gpu):
+    gpu(TOO_SMALL).run().assert_error("No available")
+
+
+@pytest.mark.parametrize("args", [[], PINNED], ids=["halved", "pinned"])
+@pytest.mark.parametrize("top", [{}, {"measure_reference": True}], ids=["alone", "beside another"])
+def test_an_arm_that_leaks_memory_gets_no_second_try(gpu, args, top):
+    project = gpu({"fault": "oom", "at": 100}, needle={"lengths": [512, 640]}, args=args, **top)
+    run = project.run()
+    assert (run.code, run.verdicts) == (2, ["pass", "error"])
+    assert "OutOfMemoryError" in run.cells[1]["error"]
 
 
 def test_pools_of_different_shares_prove_no_format_by_their_size():

@@ -72,6 +72,24 @@ def test_a_redirect_is_not_followed(send):
         ask(redirect, send)
 
 
+@pytest.mark.parametrize(
+    ("status", "words", "is_not_finite"),
+    [
+        (400, "Out of range float values are not JSON compliant: nan", True),
+        (400, "The model's logits are not finite, so they have no logprobs.", True),
+        (500, "probability tensor contains either inf, nan or element < 0", True),
+        (400, "Invalid input: 'How do I drop NaN rows in pandas?'", False),
+    ],
+)
+def test_nan_logits_are_told_from_a_refusal(status, words, is_not_finite):
+    async def turn_down(request):
+        return web.json_response({"error": {"message": words}}, status=status)
+
+    with pytest.raises(RequestError) as raised:
+        ask(turn_down, whole)
+    assert (raised.value.is_not_finite, raised.value.refused) == (is_not_finite, not is_not_finite)
+
+
 @pytest.mark.parametrize("send", [streamed, traced])
 def test_an_event_may_be_cut_anywhere(send):
     async def byte_by_byte(request):
