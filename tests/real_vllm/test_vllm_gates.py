@@ -15,16 +15,17 @@ pytestmark = pytest.mark.vllm
 
 # These tests are about the measuring path, so any valid timing verdict will do.
 TIMING = {"threshold": 3.0, "items": 6, "warmups": 1, "tail": 0.5}
-GATES = ["needle", "mrcr", "drift", "ttft", "chunk", "decode"]
+GATES = ["needle", "mrcr", "drift", "ttft", "chunk", "decode", "load"]
 
 
 def test_real_vllm(real_vllm):
     overridden = {"kv": "fp8", "args": ["--kv-cache-dtype", "auto"]}
     scores = {"margin": 0.3, "round": 16}
     project = real_vllm(
-        needle=scores | {"lengths": [384]},
+        needle=scores | {"lengths": [384], "all_depths": False},
         mrcr=scores,
         drift={"lengths": [256], "positions": 16, "far_positions": 0, "round": 8, "tail": 0.5},
+        generation=False,
         integrity=False,
         traffic=False,
         ttft=TIMING,
@@ -62,7 +63,7 @@ def test_the_plugins_format_is_gated_and_named(real_vllm):
         drift={"lengths": [256], "positions": 16, "far_positions": 0, "round": 6, "tail": 0.5},
     )
     run = project.run("-m", "needle or drift", "--kv=int4_kivi")
-    assert run.verdicts == ["pass", "pass"], run.text
+    assert run.verdicts == ["pass"] * 3, run.text
     arm, reference = (run.cells[0]["servers"][name] for name in ("int4_kivi", "auto"))
     assert arm["kv_capacity_tokens"] >= 3 * reference["kv_capacity_tokens"]
     assert "KV dtype int4_kivi (from the plugin vllm-kivi" in run.text
@@ -84,7 +85,7 @@ def test_integrity(real_vllm, arm):
     table = {"margin": 0.5, "floor": 0.3, "items": 15, "round": 8}
     project = real_vllm(server=small_pool | {"max_context": 1024}, integrity=table)
     run = project.run("-m", "integrity", f"--kv={arm}")
-    assert run.verdicts == ["pass"] * 7, run.text
+    assert run.verdicts == ["pass"] * 10, run.text
 
 
 TWO_BITS = """
