@@ -89,6 +89,14 @@ def test_the_identities_hold_for_other_caches(folder, options):
     assert "plain cache" in results["evict"].notes[-1]
 
 
+def test_a_block_from_before_a_prefill_is_no_part_of_its_memory(folder):
+    backend = tiny_study("transformers", folder).subject.backend
+    older, in_use = backend.allocate(lambda: [torch.ones(768)])
+    assert in_use == 3072
+    _, in_use = backend.allocate(lambda: older.clear() or torch.ones(100))
+    assert in_use == 400
+
+
 def test_a_broken_identity_is_a_red_gate(project, folder, monkeypatch):
     def reading(backend, model, device, **options):
         return tiny_study(backend, model, **options)

@@ -9,6 +9,7 @@ from typing import cast
 
 import torch
 from torch import Tensor
+from torch._C._profiler import _ExtraFields_Allocation
 from transformers import Cache
 
 from kvgate.embedded.cache import StoredCache
@@ -113,8 +114,20 @@ class TransformersBackend:
         with torch.autograd.profiler.profile(profile_memory=True) as profile:
             cache = build()
             gc.collect()
-        events = profile.kineto_results.events()
-        return cache, sum(event.nbytes() for event in events if event.name() == "[memory]")
+        return cache, _still_allocated(profile)
+
+
+def _still_allocated(profile: torch.autograd.profiler.profile) -> int:
+    """Go by address: an older block's release has the size that an earlier profile saw there."""
+    assert profile.kineto_results is not None
+    events = list(profile.kineto_results.experimental_event_tree())
+    for event in events:
+        events += event.children
+    sizes = {}
+    for event in sorted(events, key=lambda event: event.start_time_ns):
+        if isinstance(block := event.extra_fields, _ExtraFields_Allocation):
+            sizes[block.ptr] = max(0, block.alloc_size)
+    return sum(sizes.values())
 
 
 def _read(plain: Cache) -> list[tuple[Tensor, Tensor]]:
